@@ -1,0 +1,30 @@
+"""Streaming sparse Gaussian processes and fast look-ahead for GPyTorch and BoTorch.
+
+Names load on first use. Importing botorch changes GPyTorch's global solver settings, so it is
+imported only for the names that need it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .acquisition.knowledge_gradient import qOnlineKnowledgeGradient as qOnlineKnowledgeGradient
+    from .models.online_gp import OnlineVariationalGP as OnlineVariationalGP
+    from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
+
+_MODULES = {
+    "OVCVariationalStrategy": ".ovc.strategy",
+    "OnlineVariationalGP": ".models.online_gp",
+    "qOnlineKnowledgeGradient": ".acquisition.knowledge_gradient",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

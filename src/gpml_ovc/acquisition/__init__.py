@@ -1,0 +1,1 @@
+"""Look-ahead acquisition functions."""

@@ -1,0 +1,1 @@
+"""The BoTorch model, its fitting and its memory."""

@@ -1,0 +1,133 @@
+"""Default modules, and scaling them and any transforms to the data.
+
+The hyperpriors are BoTorch's (Hvarfner et al., 2024), moved from the unit cube and unit variance
+to wherever the data lie. A change of units then leaves the predictions unchanged.
+"""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from botorch.models.kernels import CategoricalKernel
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.priors import NormalPrior
+from torch import Tensor, nn
+
+from .module_prior import split_outcome_transform
+
+LEAST_NOISE = 1e-6
+"""The least noise variance that the default likelihood learns, relative to that of the targets."""
+
+
+class DataScaledPrior(NormalPrior):
+    """A normal prior on the logarithm of a hyperparameter, whose mode follows the data's scale.
+
+    Args:
+        attribute: The hyperparameter's name on its module.
+        mode: Its most likely value on data of unit scale.
+        spread: The standard deviation of its logarithm.
+        shape: The hyperparameter's shape.
+    """
+
+    def __init__(self, attribute: str, mode: float, spread: float, shape: torch.Size) -> None:
+        super().__init__(torch.full(shape, math.log(mode)), spread)
+        self.attribute, self.unit_mode = attribute, mode
+        self._transform = torch.log
+
+
+def _with_prior(module: nn.Module, attribute: str, mode: float, spread: float) -> nn.Module:
+    prior = DataScaledPrior(attribute, mode, spread, getattr(module, attribute).shape)
+    module.register_prior(f"{attribute}_prior", prior, _Getter(attribute))
+    setattr(module, attribute, torch.tensor(mode))
+    return module
+
+
+class _Getter:
+    """A closure for `register_prior` that can be pickled and inspected."""
+
+    def __init__(self, attribute: str) -> None:
+        self.get = attrgetter(attribute)
+
+    def __call__(self, module: nn.Module) -> Tensor:
+        return self.get(module)
+
+
+def default_kernel(width: int, cat_dims: Sequence[int] = ()) -> Kernel:
+    """A scaled Matérn-5/2 kernel with a length-scale per input, times one on any categories."""
+    ordered = [i for i in range(width) if i not in cat_dims]
+    parts = []
+    if ordered:
+        columns = ordered if cat_dims else None
+        matern = MaternKernel(nu=2.5, ard_num_dims=len(ordered), active_dims=columns)
+        mode = math.exp(math.sqrt(2) - 3) * math.sqrt(len(ordered))
+        parts.append(_with_prior(matern, "lengthscale", mode, math.sqrt(3)))
+    if cat_dims:
+        categorical = CategoricalKernel(ard_num_dims=len(cat_dims), active_dims=list(cat_dims))
+        parts.append(_with_prior(categorical, "lengthscale", 1.0, math.sqrt(3)))
+    product = parts[0] if len(parts) == 1 else parts[0] * parts[1]
+    return _with_prior(ScaleKernel(product), "outputscale", 1.0, 1.0)
+
+
+def default_likelihood() -> GaussianLikelihood:
+    """Gaussian noise that is expected to be small beside the signal."""
+    likelihood = GaussianLikelihood(noise_constraint=GreaterThan(LEAST_NOISE))
+    _with_prior(likelihood.noise_covar, "noise", math.exp(-5), 1.0)
+    return likelihood
+
+
+def spread_of(values: Tensor) -> Tensor:
+    """The standard deviation of each column, or its magnitude if it is constant."""
+    magnitude = values.abs().amax(0)
+    deviation = values.std(0, correction=int(len(values) > 1))
+    fallback = torch.where(magnitude > 0, magnitude, 1.0)
+    return torch.where(deviation > 1e-14 * magnitude, deviation, fallback)
+
+
+def input_ranges(features: Tensor, kernel: Kernel) -> Tensor:
+    """The range of each column that a kernel reads, judged so that outliers count for little."""
+    ranges = math.sqrt(12) * spread_of(features)
+    return ranges if kernel.active_dims is None else ranges[kernel.active_dims]
+
+
+def train_transform(transform: nn.Module, *data: Tensor) -> None:
+    """Let a transform learn its statistics from the data, and freeze them."""
+    transform.train()(*data)
+    transform.eval()
+
+
+def calibrate(modules: nn.Module, x: Tensor, y: Tensor, restart: Sequence[str] = ()) -> None:
+    """Fit the transforms and the default hyperpriors to the scale of the data.
+
+    Args:
+        modules: A float64 copy of a model's modules.
+        x: `n x d` raw inputs.
+        y: `n` targets, after any warping outcome transform.
+        restart: Modules whose default hyperparameters go to the modes of their priors.
+    """
+    if hasattr(modules, "input_transform"):
+        train_transform(modules.input_transform, x)
+        x = modules.input_transform.preprocess_transform(x)
+    _, standardize = split_outcome_transform(modules)
+    if standardize is not None:
+        train_transform(standardize, y.unsqueeze(-1))
+        y = standardize(y.unsqueeze(-1))[0].squeeze(-1)
+    variance = spread_of(y).square()
+    if standardize is not None and y.std(0, correction=0) == 0:
+        variance = torch.ones_like(variance)
+
+    for name, module, prior, *_ in modules.named_priors():
+        if not isinstance(prior, DataScaledPrior) or isinstance(module, CategoricalKernel):
+            continue
+        unit = input_ranges(x, module) if prior.attribute == "lengthscale" else variance
+        prior.loc.copy_((prior.unit_mode * unit).log())
+        value = prior.loc.exp() if name.split(".")[0] in restart else getattr(module, prior.attribute)
+        if prior.attribute == "noise":
+            module.raw_noise_constraint.lower_bound.copy_(LEAST_NOISE * unit)
+            value = value.clamp_min(1.001 * LEAST_NOISE * unit)
+        if getattr(module, f"raw_{prior.attribute}").requires_grad:
+            setattr(module, prior.attribute, value)
+    if "mean_module" in restart:
+        modules.mean_module.constant = y.mean()

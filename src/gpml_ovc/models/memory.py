@@ -1,0 +1,143 @@
+"""What a refit can draw on: a bounded set of raw rows, and a summary of all the others.
+
+A summary is exact only for the kernel that it was made under. So a model keeps raw rows too, and
+rows that leave the memory enter an archive of their own: nothing is subtracted or counted twice.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..ovc import algebra
+from ..ovc.algebra import Sums
+from ..ovc.linalg import JITTER, eye_like, whiten
+from ..ovc.pivoting import even_sample, sample_priority
+from ..ovc.rows import Rows
+from ..ovc.summary import Basis, Summary
+
+MEMORY_SIZE = 2048
+
+
+@dataclass(frozen=True)
+class Archive:
+    """c̃ and C̃ of rows that are no longer held.
+
+    The leading dimension of each field separates rows whose noise is the likelihood's (0), which
+    must be reweighted when that changes, from rows that came with their own (1).
+    """
+
+    basis: Basis
+    sums: Sums
+    precision: Tensor  # Σ 1/σ²
+
+    @classmethod
+    def empty(cls, basis: Basis) -> "Archive":
+        zeros, size = basis.lower.new_zeros, len(basis)
+        return cls(basis, Sums(zeros(2, size), zeros(2, size, size)), zeros(2))
+
+    def absorb(self, rows: Rows) -> "Archive":
+        (c, C), precision = (s.clone() for s in self.sums), self.precision.clone()
+        learnt = rows.noise.isnan()
+        for kind, chosen in enumerate((learnt, ~learnt)):
+            for features, residuals, noise, _ in self.basis.regression(rows[chosen]):
+                sums = algebra.data_sums(features, residuals, noise)
+                c[kind] += sums.c
+                C[kind] += sums.C
+                precision[kind] += noise.reciprocal().sum()
+        return Archive(self.basis, Sums(c, C), precision)
+
+    def moved(self, basis: Basis) -> "Archive":
+        """The archive on other inducing points, under the same prior."""
+        if torch.equal(basis.inputs, self.basis.inputs):
+            return replace(self, basis=basis)
+        # T = L⁻¹ K(Z, Z′) L′⁻ᵀ
+        transfer = whiten(basis.features(self.basis.points).mT, self.basis.lower).mT
+        return Archive(basis, algebra.project_sums(self.sums, transfer), self.precision)
+
+    def carried(self, basis: Basis, probes: Tensor, noise_ratio: Tensor) -> "Archive":
+        """The archive under another prior, discounted by how badly it translates.
+
+        The sums say how the targets regress on the old features. Regressing the new features and
+        the change of mean on the old features too, φ′ ≈ Tᵀ φ and μ′ - μ ≈ tᵀ φ, makes that a factor
+        on the new v. T is estimated from p probes, so with a mean squared residual e the factor is
+        no more precise than p / e, and the sums are divided by 1 + e Σσ⁻² / p.
+
+        Args:
+            basis: The new inducing points and prior.
+            probes: Inputs like those archived.
+            noise_ratio: The likelihood's old noise over its new noise.
+        """
+        probes = torch.cat([self.basis.inputs, probes])
+        old, new = self.basis.prior.embed(probes), basis.prior.embed(probes)
+        source = self.basis.features(old)
+        target = torch.cat([basis.features(new), (new.mean - old.mean).unsqueeze(-1)], dim=-1)
+        ridge = (JITTER * source.square().sum(-1).mean()).sqrt() * eye_like(source)
+        padded = torch.nn.functional.pad(target, (0, 0, 0, len(ridge)))
+        solution = torch.linalg.lstsq(torch.cat([source, ridge]), padded, driver="gels").solution
+        spare = max(len(probes) - len(ridge), 1)
+        error = (target - source @ solution).square().sum() / spare
+
+        weight = torch.stack([noise_ratio, torch.ones_like(noise_ratio)])
+        weight = weight / (1 + error * weight * self.precision / spare)
+        c, C = self.sums
+        shifted = Sums((c - C @ solution[:, -1]) * weight[:, None], C * weight[:, None, None])
+        return Archive(basis, algebra.project_sums(shifted, solution[:, :-1]), weight * self.precision)
+
+    def summary(self) -> Summary:
+        """The posterior given the archived rows alone."""
+        total = Sums(self.sums.c.sum(0), self.sums.C.sum(0))
+        return Summary(self.basis, algebra.absorb_sums(algebra.prior_moments(total.C), total))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """All rows that a stream has folded in: each is either held or archived.
+
+    Attributes:
+        rows: The rows held, oldest first.
+        numbers: Their positions in the stream.
+        count: How many rows have been added.
+        archive: The others, if there are any.
+    """
+
+    rows: Rows
+    numbers: Tensor
+    count: int = 0
+    archive: Archive | None = None
+
+    @classmethod
+    def empty(cls, like: Tensor) -> "Memory":
+        return cls(Rows.empty(like), like.new_empty(0, dtype=torch.long))
+
+    def add(self, rows: Rows) -> "Memory":
+        count = self.count + len(rows)
+        numbers = torch.arange(self.count, count, device=rows.x.device)
+        return Memory(self.rows + rows, torch.cat([self.numbers, numbers]), count, self.archive)
+
+    def trimmed(self, size: int, basis: Basis) -> "Memory":
+        """At most `size` rows: the newest half, and an even sample of the past."""
+        if len(self.rows) <= size:
+            return self
+        size -= size // 8  # leave room, so that rows are archived in blocks
+        priority = sample_priority(self.numbers)
+        priority[len(priority) - size // 2 :] = -1
+        kept = torch.zeros_like(priority, dtype=torch.bool)
+        kept[priority.topk(size, largest=False).indices] = True
+        archive = Archive.empty(basis) if self.archive is None else self.archive.moved(basis)
+        archive = archive.absorb(self.rows[~kept])
+        return Memory(self.rows[kept], self.numbers[kept], self.count, archive)
+
+    def carried(self, basis: Basis, noise_ratio: Tensor) -> "Memory":
+        """The memory under another prior."""
+        if self.archive is None:
+            return self
+        x = self.rows.x
+        probes = x[even_sample(len(x), max(MEMORY_SIZE, 4 * len(basis)), x.device)]
+        return replace(self, archive=self.archive.carried(basis, probes, noise_ratio))
+
+    def summary(self, basis: Basis) -> Summary:
+        """The posterior given all rows, on inducing points that share the archive's prior."""
+        if self.archive is None:
+            return Summary(basis, algebra.prior_moments(basis.lower)).absorb(self.rows)
+        return self.archive.moved(basis).summary().absorb(self.rows)

@@ -1,0 +1,51 @@
+"""What fitting maximises."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ovc import algebra
+from ..ovc.linalg import add_diagonal, cholesky, whiten
+from ..ovc.prior import Prior
+from ..ovc.process import Process
+from ..ovc.rows import Rows
+from ..ovc.summary import Basis
+
+FITTING_JITTER = 1e-8
+"""More than a posterior gets: a line search needs an objective that is smooth to many digits."""
+
+
+def log_evidence(prior: Prior, rows: Rows) -> Tensor:
+    """log N(y | μ, K + Σ), the exact GP's marginal likelihood."""
+    (stage,) = Process(prior, ()).condition(rows).stages
+    return _log_normal(stage.whitened.square().sum(), 2 * stage.lower.diagonal().log().sum(), rows)
+
+
+def collapsed_bound(prior: Prior, inducing_points: Tensor, rows: Rows) -> Tensor:
+    """A lower bound on `log_evidence`, with q(u) at its optimum:
+
+        log N(y | μ, Φ Φᵀ + Σ) - ½ Σ_i log(1 + (k_ii - φ_iᵀ φ_i) / σ_i²).
+
+    Titsias's (2009) bound has the ratio itself in place of the logarithm. This tighter one
+    (Titsias, 2025; Bui et al., 2025) has the same optimal q(u) and inflates the noise less.
+    """
+    basis = Basis.at(prior, inducing_points, FITTING_JITTER)
+    parts = []
+    for features, residuals, noise, unexplained in basis.regression(rows):
+        sums = algebra.data_sums(features, residuals, noise)
+        parts.append((*sums, (residuals.square() / noise).sum(), (noise + unexplained).log().sum()))
+    c, C, squares, log_determinant = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
+    # Woodbury's identity, with G Gᵀ = I + C̃
+    G = cholesky(add_diagonal(C, 1.0))
+    squares = squares - whiten(c, G).square().sum()
+    return _log_normal(squares, log_determinant + 2 * G.diagonal().log().sum(), rows)
+
+
+def log_hyperprior(modules: torch.nn.Module) -> Tensor | float:
+    """The log density of the hyperparameters under their registered priors."""
+    return sum(prior.log_prob(get(module)).sum() for _, module, prior, get, _ in modules.named_priors())
+
+
+def _log_normal(squares: Tensor, log_determinant: Tensor, rows: Rows) -> Tensor:
+    return -0.5 * (squares + log_determinant + len(rows) * math.log(2 * math.pi))

@@ -1,0 +1,63 @@
+"""A `State` as named tensors, for `state_dict`, pickling and moving between devices."""
+
+from collections.abc import Mapping
+from dataclasses import astuple
+
+import torch
+from torch import Tensor
+
+from ..ovc.algebra import Moments, Sums
+from ..ovc.rows import Rows
+from ..ovc.stream import Stream
+from ..ovc.summary import Summary
+from .memory import Archive, Memory
+from .module_prior import ModulePrior
+from .state import State, Tally
+
+
+def pack(state: State) -> dict[str, Tensor]:
+    """All that `unpack` needs besides the prior. Factors of the kernel are left to recompute."""
+    stream, memory, like = state.stream, state.memory, state.basis.inputs
+    tensors = {
+        "inducing_points": like,
+        "mean": stream.summary.moments.mean,
+        "root": stream.summary.moments.root,
+        "counts": like.new_tensor([stream.blank, memory.count, *astuple(state.tally)]),
+        "memory.numbers": memory.numbers,
+        **memory.rows.named("memory."),
+        **stream.recent.named("recent."),
+    }
+    for i, rows in enumerate(state.conditioned):
+        tensors |= rows.named(f"conditioned.{i}.")
+    if memory.archive is not None:
+        tensors |= {
+            "archive.inducing_points": memory.archive.basis.inputs,
+            "archive.c": memory.archive.sums.c,
+            "archive.C": memory.archive.sums.C,
+            "archive.precision": memory.archive.precision,
+        }
+    return tensors
+
+
+def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
+    """The state that `pack` described, on the prior's device."""
+    device = prior.scale.device
+    tensors = {name: tensor.to(device, torch.float64) for name, tensor in tensors.items()}
+    blank, count, seen, skipped, with_noise, total_noise = tensors["counts"].tolist()
+    basis = Summary.of_nothing(prior, tensors["inducing_points"]).basis
+    summary = Summary(basis, Moments(tensors["mean"], tensors["root"]))
+    archive = None
+    if "archive.c" in tensors:
+        archive = Archive(
+            Summary.of_nothing(prior, tensors["archive.inducing_points"]).basis,
+            Sums(tensors["archive.c"], tensors["archive.C"]),
+            tensors["archive.precision"],
+        )
+    held = Rows.from_named(tensors, "memory.")
+    return State.of(
+        prior,
+        Stream.of(summary, Rows.from_named(tensors, "recent."), bool(blank)),
+        Memory(held, tensors["memory.numbers"].long(), int(count), archive),
+        Tally(int(seen), int(skipped), int(with_noise), total_noise),
+        Rows.sequence_from_named(tensors, "conditioned."),
+    )

@@ -1,0 +1,133 @@
+"""The c/C algebra of online variational conditioning, as functions on tensors.
+
+With K_uu = L Lᵀ, the whitened inducing values are v = L⁻¹(u - μ(Z)) and the features are
+φ(x) = L⁻¹ k(Z, x). Data enter through two sums,
+
+    c̃ = Σ φ (y - μ) / σ²,    C̃ = Σ φ φᵀ / σ²,
+
+which give q(v) = N((I + C̃)⁻¹ c̃, (I + C̃)⁻¹). The paper's values are c = L c̃ and C = L C̃ Lᵀ.
+
+A stream keeps q(v) as a mean and a square root W of its covariance. That form predicts with one
+product, absorbs q rows in O(M² q), cannot lose positive definiteness, and also covers the
+indefinite C̃ that a q(u) trained by gradient descent can imply.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .linalg import (
+    add_diagonal,
+    cholesky,
+    diagonal_signs,
+    dot,
+    eye_like,
+    inner,
+    unwhiten_dual,
+    whiten,
+)
+
+
+class Moments(NamedTuple):
+    """q(v) = N(mean, root rootᵀ). The root is `M x M` and need not be triangular."""
+
+    mean: Tensor
+    root: Tensor
+
+
+class Sums(NamedTuple):
+    """The whitened sums c̃ (`M`) and C̃ (`M x M`)."""
+
+    c: Tensor
+    C: Tensor
+
+
+def prior_moments(like: Tensor) -> Moments:
+    """N(0, I), with the size, dtype and device of the square matrix `like`."""
+    return Moments(like.new_zeros(like.shape[-1]), eye_like(like))
+
+
+def data_sums(features: Tensor, residuals: Tensor, noise: Tensor) -> Sums:
+    """c̃ and C̃ of rows with features φ (`n x M`), residuals y - μ and noise variances (`n`)."""
+    weighted = features / noise.unsqueeze(-1)
+    return Sums(dot(weighted.mT, residuals), weighted.mT @ features)
+
+
+def add_sums(first: Sums, second: Sums) -> Sums:
+    """The sums over two sets of rows."""
+    return Sums(first.c + second.c, first.C + second.C)
+
+
+def implied_sums(moments: Moments) -> Sums:
+    """The c̃ and C̃ that turn the prior into q(v)."""
+    # S⁻¹ = I + C̃ and S⁻¹ m = c̃
+    inverse_root = torch.linalg.inv(moments.root)
+    precision = inverse_root.mT @ inverse_root
+    return Sums(dot(precision, moments.mean), add_diagonal(precision, -1.0))
+
+
+def absorb_sums(moments: Moments, sums: Sums) -> Moments:
+    """Add c̃ and C̃ to those behind q(v), in O(M³)."""
+    mean, root = moments
+    # W′ = W G⁻ᵀ, where G Gᵀ = I + Wᵀ C̃ W
+    root = whiten(root, cholesky(add_diagonal(root.mT @ sums.C @ root, 1.0)))
+    # m′ = m + S′ (c̃ - C̃ m)
+    return Moments(mean + dot(root, dot(root.mT, sums.c - dot(sums.C, mean))), root)
+
+
+def absorb(moments: Moments, features: Tensor, residuals: Tensor, noise: Tensor) -> Moments:
+    """Add q rows to q(v), in O(M² q). The arguments are those of `data_sums`."""
+    mean, root = moments
+    scale = noise.rsqrt()
+    # A = Σ^-½ Φ W, and G Gᵀ = I + A Aᵀ
+    A = (features @ root) * scale.unsqueeze(-1)
+    G = cholesky(add_diagonal(inner(A, A), 1.0))
+    gain = whiten(inner(root, A), G)
+    # m′ = m + W Aᵀ (G Gᵀ)⁻¹ Σ^-½ (y - μ - Φ m)
+    surprise = whiten(((residuals - dot(features, mean)) * scale).unsqueeze(-2), G)
+    # W′ = W - W Aᵀ G⁻ᵀ (G + I)⁻¹ A  (Andrews' square-root update)
+    shrinkage = unwhiten_dual(gain, add_diagonal(G, 1.0)) @ A
+    return Moments(mean + dot(gain, surprise.squeeze(-2)), root - shrinkage)
+
+
+def extend_cholesky(lower: Tensor, below: Tensor, corner: Tensor) -> Tensor:
+    """The block matrix [[lower, 0], [below, corner]]."""
+    top = torch.nn.functional.pad(lower, (0, corner.shape[-1]))
+    return torch.cat([top, torch.cat([below, corner], dim=-1)], dim=-2)
+
+
+def rotate_basis(joint_lower: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """Re-whiten a subset of inducing points.
+
+    Args:
+        joint_lower: The Cholesky factor of the kernel over the old points, then any new ones.
+        keep: Indices of the M′ points that form the next inducing set.
+
+    Returns:
+        Their Cholesky factor L′, and Q with orthonormal columns such that v′ = Qᵀ v_joint. The
+        rows of Q for the old points are T = L⁻¹ K(Z, Z′) L′⁻ᵀ.
+    """
+    # u′ - μ = L_joint[keep] v_joint = L′ Qᵀ v_joint
+    basis, upper = torch.linalg.qr(joint_lower[keep].mT)
+    signs = diagonal_signs(upper)
+    return upper.mT * signs, basis * signs
+
+
+def project_sums(sums: Sums, transfer: Tensor) -> Sums:
+    """c̃′ = Tᵀ c̃ and C̃′ = Tᵀ C̃ T: the paper's projection onto new inducing points."""
+    return Sums(sums.c @ transfer, transfer.mT @ sums.C @ transfer)
+
+
+def project(moments: Moments, basis: Tensor) -> Moments:
+    """`project_sums` in square-root form, with Q from `rotate_basis`."""
+    mean, root = moments
+    old, new = len(mean), basis.shape[-1]
+    # q(v) says that W⁻¹ m = W⁻¹ v + N(0, I), and the prior that 0 = v_new + N(0, I). Put Q v′ in
+    # place of (v, v_new), and reduce these equations to a triangle R v′ = r.
+    equations = torch.nn.functional.pad(basis, (0, 1))
+    equations[:old, new] = mean
+    equations[:old] = torch.linalg.solve(root, equations[:old])
+    triangle = torch.linalg.qr(equations, mode="r").R
+    root = torch.linalg.solve_triangular(triangle[:new, :new], eye_like(basis), upper=True)
+    return Moments(root @ triangle[:new, new], root)

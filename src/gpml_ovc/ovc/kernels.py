@@ -1,0 +1,195 @@
+"""GPyTorch kernels as plain functions of float64 tensors.
+
+RBF and Matérn kernels, with their scalings, sums and products, are evaluated directly, from
+hyperparameters that are read once. That is several times faster than the modules, and gives
+Matérn-½ the exact distances that it needs near zero. Any other kernel runs its own `forward`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Protocol
+
+import torch
+from gpytorch import kernels
+from linear_operator import to_dense
+from torch import Tensor
+
+from .linalg import inner
+
+
+class KernelFunction(Protocol):
+    """A covariance function on float64 rows, whose batches broadcast."""
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        """The `... x n_a x n_b` covariances."""
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        """The `... x n` variances."""
+
+
+def as_function(
+    kernel: kernels.Kernel, dtype: torch.dtype, scale: Tensor, select: bool = True
+) -> KernelFunction:
+    """The function `scale * kernel`, differentiable in the hyperparameters if gradients are on.
+
+    Args:
+        kernel: Any GPyTorch kernel.
+        dtype: The dtype of its parameters.
+        scale: A float64 scalar.
+        select: Whether its `active_dims` are still to be applied.
+    """
+    columns = kernel.active_dims if select else None
+    kind = type(kernel) if not kernel._batch_shape else None  # a subclass may compute anything
+    function: KernelFunction
+    if kind is kernels.ScaleKernel:
+        function = as_function(kernel.base_kernel, dtype, scale * kernel.outputscale, select=False)
+    elif kind is kernels.AdditiveKernel:
+        function = _Combined(operator.add, [as_function(k, dtype, scale) for k in kernel.kernels])
+    elif kind is kernels.ProductKernel:
+        scales = [scale] + [torch.ones_like(scale)] * (len(kernel.kernels) - 1)
+        parts = [as_function(k, dtype, s) for k, s in zip(kernel.kernels, scales, strict=True)]
+        function = _Combined(operator.mul, parts)
+    elif kind in (kernels.RBFKernel, kernels.MaternKernel):
+        nu = getattr(kernel, "nu", math.inf)
+        stretch = math.sqrt(0.5 if nu == math.inf else 2 * nu)
+        function = _Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
+    else:
+        function = _Module(kernel, dtype, scale, bool(kernel.batch_shape))
+    return function if columns is None else _OnColumns(function, columns)
+
+
+@dataclass(frozen=True)
+class _Stationary:
+    nu: float  # Matérn smoothness; infinite for RBF
+    inverse_lengthscale: Tensor
+    variance: Tensor
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        if b.dim() == 2 and a.dim() > 2:
+            return self(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+        # Centring keeps the digits of large inputs, such as Unix seconds.
+        centre = b[..., :1, :].detach() if b.shape[-2] else 0.0
+        a, b = (a - centre) * self.inverse_lengthscale, (b - centre) * self.inverse_lengthscale
+        if self.nu == 0.5:
+            distance = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+            return _exp_negative(distance) * self.variance
+        squared = _squared_distance(a, b)
+        if self.nu == math.inf:
+            return _exp_negative(squared) * self.variance
+        if squared.requires_grad:
+            return _Matern.apply(squared, self.nu) * self.variance
+        return _matern(squared, self.nu, slope=False)[0] * self.variance
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return self.variance.expand(a.shape[:-1])
+
+
+def _squared_distance(a: Tensor, b: Tensor) -> Tensor:
+    # Differences are exact. The expansion below is faster for many rows in several dimensions.
+    if a.shape[-1] == 1:
+        return (a - b.mT).square()
+    if a.numel() * b.shape[-2] <= 8192:
+        return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1)
+    # ‖a - b‖² = [a, ‖a‖², 1] · [-2b, 1, ‖b‖²]
+    norm_a, norm_b = (a * a).sum(-1, keepdim=True), (b * b).sum(-1, keepdim=True)
+    left = torch.cat([a, norm_a, torch.ones_like(norm_a)], dim=-1)
+    return inner(left, torch.cat([-2 * b, torch.ones_like(norm_b), norm_b], dim=-1))
+
+
+def _exp_negative(x: Tensor) -> Tensor:
+    return x.neg().exp_()
+
+
+def _matern(squared: Tensor, nu: float, slope: bool) -> tuple[Tensor, Tensor]:
+    """The Matérn 3/2 or 5/2 correlation at r² and, if asked, its derivative in r²."""
+    r = squared.clamp_min(1e-60).sqrt()
+    decay = _exp_negative(r)
+    linear = torch.addcmul(decay, decay, r)  # (1 + r) e⁻ʳ
+    if nu == 1.5:
+        return linear, decay * -0.5 if slope else decay
+    return torch.addcmul(linear, decay, squared, value=1 / 3), linear / -6 if slope else decay
+
+
+class _Matern(torch.autograd.Function):
+    """Differentiates in r² directly: one product, and no singular square root at r = 0."""
+
+    @staticmethod
+    def forward(ctx: Any, squared: Tensor, nu: float) -> Tensor:
+        value, slope = _matern(squared, nu, slope=True)
+        ctx.save_for_backward(squared, slope)
+        ctx.nu = nu
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        squared, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative is wanted
+            slope = _matern(squared, ctx.nu, slope=True)[1]
+        return gradients[0] * slope, None
+
+
+@dataclass(frozen=True)
+class _Combined:
+    combine: Callable[[Tensor, Tensor], Tensor]
+    parts: list[KernelFunction]
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return reduce(self.combine, (part(a, b) for part in self.parts))
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return reduce(self.combine, (part.diagonal(a) for part in self.parts))
+
+
+@dataclass(frozen=True)
+class _OnColumns:
+    function: KernelFunction
+    columns: Tensor
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.function(a.index_select(-1, self.columns), b.index_select(-1, self.columns))
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return self.function.diagonal(a.index_select(-1, self.columns))
+
+
+@dataclass(frozen=True)
+class _Module:
+    kernel: kernels.Kernel
+    dtype: torch.dtype
+    scale: Tensor
+    batched: bool
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        if b.dim() == 2 and a.dim() > 2 and not self.batched:
+            return self(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+        a, b = expand_batches(a.to(self.dtype), b.to(self.dtype))
+        return to_dense(self.kernel.forward(a, b)).to(torch.float64) * self.scale
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        a = a.to(self.dtype)
+        if self.batched:
+            a = a.expand(*torch.broadcast_shapes(a.shape[:-2], self.kernel.batch_shape), -1, -1)
+        variance = to_dense(self.kernel.forward(a, a, diag=True))
+        if variance.dim() == a.dim():  # not every kernel honours `diag`
+            variance = variance.diagonal(dim1=-2, dim2=-1)
+        return variance.to(torch.float64) * self.scale
+
+
+def expand_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of two sets of rows with the same batch shape."""
+    if a.shape[:-2] == b.shape[:-2]:
+        return a, b
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+
+
+def is_smooth_stationary(function: KernelFunction) -> bool:
+    """Whether the kernel is known to be defined, and differentiable, between the data points."""
+    if isinstance(function, _Combined):
+        return all(map(is_smooth_stationary, function.parts))
+    if isinstance(function, _OnColumns):
+        return is_smooth_stationary(function.function)
+    return isinstance(function, _Stationary)

@@ -1,0 +1,108 @@
+"""Dense linear algebra that never copies a shared matrix across the batch of its operand.
+
+Features are stored one row per point, so triangular solves act on rows.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache
+
+import torch
+from linear_operator.utils.errors import NotPSDError
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+JITTER = 1e-12
+"""Added to the diagonal of K_uu, relative to the prior variance."""
+
+
+def add_diagonal(matrix: Tensor, diagonal: Tensor | float) -> Tensor:
+    """Return `matrix + diag(diagonal)`, broadcasting their batches."""
+    if isinstance(diagonal, Tensor) and diagonal.dim() > 1:
+        return matrix + torch.diag_embed(diagonal.expand(*diagonal.shape[:-1], matrix.shape[-1]))
+    result = matrix.clone()
+    result.diagonal(dim1=-2, dim2=-1).add_(diagonal)
+    return result
+
+
+def cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Lower Cholesky factor, with the least jitter that rounding errors call for.
+
+    Jitter is relative to `scale` (by default the matrix's own diagonal), so that results do not
+    depend on units, and goes only on the matrices of a batch that need it.
+    """
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if not failed.any():
+        return factor
+    scale = matrix.diagonal(dim1=-2, dim2=-1) if scale is None else scale
+    limits = torch.finfo(matrix.dtype)
+    unit = scale.detach().abs().mean(-1, keepdim=True).clamp_min(limits.tiny**0.5)
+    jitter, level = torch.zeros_like(unit), 10 * limits.eps
+    while level < 0.1:
+        jitter = torch.where(failed.unsqueeze(-1) > 0, level * unit, jitter)
+        factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter))
+        if not failed.any():
+            return factor
+        level *= 10
+    found = "is not positive definite" if matrix.isfinite().all() else "holds NaN or infinity"
+    raise NotPSDError(
+        f"Expected a valid covariance matrix, but a {matrix.shape[-1]}-square one {found}. Check "
+        "the kernel, its hyperparameters, and any transform applied to these inputs."
+    )
+
+
+def whiten(rows: Tensor, lower: Tensor) -> Tensor:
+    """Map each row r to L⁻¹ r."""
+    return _solve_rows(rows, lower.mT, upper=True)
+
+
+def unwhiten_dual(rows: Tensor, lower: Tensor) -> Tensor:
+    """Map each row r to L⁻ᵀ r. After `whiten`, that completes a solve with L Lᵀ."""
+    return _solve_rows(rows, lower, upper=False)
+
+
+def _solve_rows(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
+    if triangle.dim() == 2 and rows.dim() != 2:
+        flat = rows.reshape(rows.shape[:-1].numel(), rows.shape[-1])
+        return _solve_rows(flat, triangle, upper).reshape(rows.shape)
+    if triangle.shape[-1] == 1:
+        return rows / triangle
+    return torch.linalg.solve_triangular(triangle, rows, upper=upper, left=False)
+
+
+def inner(left: Tensor, right: Tensor) -> Tensor:
+    """Inner products of rows: `left @ rightᵀ`."""
+    if right.dim() == 2 or left.shape[:-2] == right.shape[:-2]:
+        return left @ right.mT
+    return torch.einsum("...ik,...jk->...ij", left, right)  # matmul would expand both operands
+
+
+def dot(rows: Tensor, vector: Tensor) -> Tensor:
+    """Inner product of each row with a (batched) vector."""
+    return rows @ vector if vector.dim() == 1 else inner(rows, vector.unsqueeze(-2)).squeeze(-1)
+
+
+def eye_like(matrix: Tensor) -> Tensor:
+    """The identity with as many columns as `matrix`."""
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+
+
+def lower_root(root: Tensor) -> Tensor:
+    """The Cholesky factor of `root @ rootᵀ`, without squaring the condition number."""
+    upper = torch.linalg.qr(root.mT, mode="r").R
+    return upper.mT * diagonal_signs(upper).unsqueeze(-2)
+
+
+def diagonal_signs(matrix: Tensor) -> Tensor:
+    """The sign of each diagonal entry, with zero counted as positive."""
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    return torch.ones_like(diagonal).copysign(diagonal)
+
+
+def serial_blas() -> AbstractContextManager[object]:
+    """Keep SciPy's BLAS on one thread. Its idle threads spin, and slow torch down tenfold."""
+    return _openblas().limit(limits=1)
+
+
+@cache
+def _openblas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")

@@ -1,0 +1,176 @@
+"""The predictive equations: a sparse posterior, conditioned exactly on further rows.
+
+A posterior is the prior corrected by a chain of stages. Stage j has anchor points X_j, and its
+*cross* s_j(x) is the covariance of f(x) with f(X_j) under the stages before it. Then
+
+    mean(x)    = μ(x) + Σ_j s_j(x) w_j
+    cov(x, x′) = k(x, x′) - Σ_j s_j(x) Ω_j s_j(x′)ᵀ.
+
+For the summary, Ω = L⁻ᵀ (I - S) L⁻¹ and w = L⁻ᵀ m. For exact rows, Ω = (cov(X, X) + Σ)⁻¹ and
+w = Ω (y - mean(X)). Conditioning adds a stage and shares the others, so an M x M matrix never takes
+on the batch of the candidates, and only the q-vector w takes on the batch of the fantasies.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .algebra import extend_cholesky
+from .linalg import add_diagonal, cholesky, dot, inner, unwhiten_dual, whiten
+from .prior import Points, Prior, floored
+from .rows import Rows
+from .summary import Summary
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One correction to the prior."""
+
+    anchors: Tensor  # ... x q x d features
+    links: tuple[Tensor, ...]  # s_i(anchors) Ω_i for each earlier stage i, ... x q x q_i
+    lower: Tensor  # L, or the Cholesky factor of cov(X, X) + Σ
+    whitened: Tensor  # ... x 1 x q: Lᵀ w
+    weights: Tensor  # ... x q: w
+    root: Tensor | None = None  # W, for the summary
+    noise: Tensor | None = None  # the diagonal of Σ, for exact rows
+
+    @classmethod
+    def of(
+        cls,
+        anchors: Tensor,
+        links: tuple[Tensor, ...],
+        lower: Tensor,
+        whitened: Tensor,
+        root: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> "Stage":
+        weights = unwhiten_dual(whitened, lower).squeeze(-2)
+        return cls(anchors, links, lower, whitened, weights, root, noise)
+
+
+@dataclass(frozen=True)
+class Process:
+    """An immutable Gaussian process. Conditioning returns another."""
+
+    prior: Prior
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Process":
+        basis, (mean, root) = summary.basis, summary.moments
+        if not len(basis):
+            return cls(basis.prior, ())
+        stage = Stage.of(basis.points.features, (), basis.lower, mean.unsqueeze(-2), root)
+        return cls(basis.prior, (stage,))
+
+    def at(self, points: Points) -> "Prediction":
+        return Prediction(self, points)
+
+    def condition(self, rows: Rows) -> "Process":
+        """Exact Gaussian conditioning on rows, which may have a batch shape."""
+        if not len(rows):
+            return self
+        return self.at(self.prior.embed_data(rows.x)).observe(rows.y, self.prior.noise(rows))
+
+    def append(self, rows: Rows) -> "Process":
+        """`condition` on unbatched rows, growing the last stage if it holds exact rows too."""
+        if not len(rows) or not self.stages or self.stages[-1].noise is None:
+            return self.condition(rows)
+        *earlier, last = self.stages
+        assert last.noise is not None
+        prediction = self.at(self.prior.embed_data(rows.x))
+        corner, noise = prediction.noisy_root(self.prior.noise(rows))
+        surprise = whiten((rows.y - prediction.mean).unsqueeze(-2), corner)
+        links = zip(last.links, prediction.links(len(earlier)), strict=True)
+        grown = Stage.of(
+            torch.cat([last.anchors, prediction.points.features]),
+            tuple(torch.cat(pair) for pair in links),
+            extend_cholesky(last.lower, prediction.factors()[-1][0], corner),
+            torch.cat([last.whitened, surprise], dim=-1),
+            noise=torch.cat([last.noise, noise]),
+        )
+        return Process(self.prior, (*earlier, grown))
+
+    def crosses(self, features: Tensor) -> list[Tensor]:
+        """s_j(x) = k(x, X_j) - Σ_{i<j} s_i(x) Ω_i s_i(X_j)ᵀ for each stage."""
+        crosses: list[Tensor] = []
+        for stage in self.stages:
+            crosses.append(self.cross(features, crosses, stage.anchors, stage.links))
+        return crosses
+
+    def cross(
+        self, features: Tensor, crosses: list[Tensor], anchors: Tensor, links: tuple[Tensor, ...]
+    ) -> Tensor:
+        """The covariance between points with these crosses and anchors with these links."""
+        covariance = self.prior.kernel(features, anchors)
+        for cross, link in zip(crosses, links, strict=True):
+            covariance = covariance - inner(cross, link)
+        return covariance
+
+
+class Prediction:
+    """A process at n points. The mean costs O(n M); the O(n M²) factors wait until needed."""
+
+    def __init__(self, process: Process, points: Points) -> None:
+        self.process, self.points = process, points
+        self.crosses = process.crosses(points.features)
+        self.mean = points.mean
+        for stage, cross in zip(process.stages, self.crosses, strict=True):
+            self.mean = self.mean + dot(cross, stage.weights)
+        self._factors: list[tuple[Tensor, Tensor | None]] | None = None
+
+    def factors(self) -> list[tuple[Tensor, Tensor | None]]:
+        """(A, B) for each stage, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
+        if self._factors is None:
+            self._factors = []
+            for stage, cross in zip(self.process.stages, self.crosses, strict=True):
+                A = whiten(cross, stage.lower)
+                self._factors.append((A, None if stage.root is None else A @ stage.root))
+        return self._factors
+
+    def signed_factors(self) -> list[tuple[int, Tensor]]:
+        """(sign, F) such that the covariance is k + Σ sign F Fᵀ."""
+        signed = [pair for A, B in self.factors() for pair in ((-1, A), (1, B))]
+        return [(sign, factor) for sign, factor in signed if factor is not None]
+
+    def variance(self) -> Tensor:
+        variance = prior = self.process.prior.variance(self.points.features)
+        for sign, factor in self.signed_factors():
+            variance = torch.add(variance, torch.linalg.vecdot(factor, factor), alpha=sign)
+        return torch.maximum(variance, 1e-16 * prior)  # below this lies only rounding error
+
+    def covariance(self) -> Tensor:
+        if self.points.features.shape[-2] == 1:
+            return self.variance().unsqueeze(-1)
+        covariance = self.process.prior.covariance(self.points.features)
+        for sign, factor in self.signed_factors():
+            covariance = torch.add(covariance, inner(factor, factor), alpha=sign)
+        return covariance
+
+    def links(self, count: int | None = None) -> tuple[Tensor, ...]:
+        """s_j(x) Ω_j for the first `count` stages."""
+        links = []
+        for stage, (A, B) in zip(self.process.stages[:count], self.factors(), strict=False):
+            if stage.root is not None and B is not None:
+                A = A - inner(B, stage.root)
+            links.append(unwhiten_dual(A, stage.lower))
+        return tuple(links)
+
+    def covariance_with(self, other: "Prediction") -> Tensor:
+        """The `n x n_other` posterior covariance. Only `other` is solved for: make it the smaller."""
+        features = self.points.features
+        return self.process.cross(features, self.crosses, other.points.features, other.links())
+
+    def noisy_root(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The Cholesky factor of the covariance of observations here, and their floored noise."""
+        variance = self.process.prior.variance(self.points.features)
+        noise = floored(noise, variance)
+        return cholesky(add_diagonal(self.covariance(), noise), variance), noise
+
+    def observe(self, y: Tensor, noise: Tensor) -> Process:
+        """The process given observations `y` here."""
+        lower, noise = self.noisy_root(noise)
+        surprise = whiten((y - self.mean).unsqueeze(-2), lower)
+        stage = Stage.of(self.points.features, self.links(), lower, surprise, noise=noise)
+        return Process(self.process.prior, (*self.process.stages, stage))

@@ -1,0 +1,194 @@
+"""Observations, and the checks that turn a user's arrays into them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ArrayLike = Any
+"""A tensor, a NumPy array, a data frame or series, a nested list or a number."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Gaussian observations of f, in float64. The batch shapes of the fields broadcast."""
+
+    x: Tensor  # ... x n x d
+    y: Tensor  # ... x n
+    noise: Tensor  # ... x n variances; NaN stands for the likelihood's own
+
+    @classmethod
+    def empty(cls, like: Tensor) -> "Rows":
+        """No rows, with the width and device of the inputs `like`."""
+        x = like.new_empty((0, like.shape[-1]), dtype=torch.float64)
+        return cls(x, x.new_empty(0), x.new_empty(0))
+
+    def __len__(self) -> int:
+        return self.x.shape[-2]
+
+    def __getitem__(self, index: slice | Tensor) -> "Rows":
+        return Rows(self.x[index], self.y[index], self.noise[index])
+
+    def __add__(self, other: "Rows") -> "Rows":
+        if not len(self):
+            return other
+        return Rows(*map(torch.cat, zip(self.tensors(), other.tensors(), strict=True)))
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        if self.x.dim() == 2 and self.noise.dim() == 1:
+            return self.y.shape[:-1]
+        return torch.broadcast_shapes(self.x.shape[:-2], self.y.shape[:-1], self.noise.shape[:-1])
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.x, self.y, self.noise
+
+    def named(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors, as entries of a state dict."""
+        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
+
+    @classmethod
+    def from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> "Rows":
+        return cls(*(tensors[prefix + field.name] for field in fields(cls)))
+
+    @classmethod
+    def sequence_from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> tuple["Rows", ...]:
+        """The rows saved under `prefix` followed by "0.", "1." and so on."""
+        stems = takewhile(lambda stem: stem + "x" in tensors, (f"{prefix}{i}." for i in count()))
+        return tuple(cls.from_named(tensors, stem) for stem in stems)
+
+    def detach(self) -> "Rows":
+        return Rows(*(tensor.detach() for tensor in self.tensors()))
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(*(tensor.to(device) for tensor in self.tensors()))
+
+
+def as_tensor(values: ArrayLike, name: str, device: torch.device | None) -> Tensor:
+    """A float64 copy, so that nothing we keep changes when the caller reuses a buffer."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"Expected {name} to be a rectangular array of numbers, but got a "
+                f"{type(values).__name__} that does not convert ({error}). Encode text and dates "
+                "as numbers first."
+            ) from error
+    return values.to(device=device, dtype=torch.float64, copy=True)
+
+
+def as_inputs(
+    values: ArrayLike, name: str, width: int | None, device: torch.device | None
+) -> Tensor:
+    """Finite inputs, `... x n x d`. A flat vector is one row if d > 1, and a column otherwise."""
+    x = as_tensor(values, name, device)
+    if x.dim() < 2:
+        is_column = width in (None, 1) or not x.numel()
+        x = x.reshape(x.numel(), width or 1) if is_column else x.reshape(1, -1)
+    if width is not None and x.shape[-1] != width:
+        raise ValueError(
+            f"Expected {name} to have {width} columns, like the model's inputs, but got shape "
+            f"{tuple(np.shape(values))}. Pass one row per point."
+        )
+    if not is_finite(x):
+        reject(~x.isfinite().all(-1), name, "finite", x, "Drop or impute that row.")
+    return x
+
+
+def as_column(
+    values: ArrayLike, name: str, x: Tensor, flat: bool = False, broadcast: bool = False
+) -> Tensor:
+    """One number per row of `x`, `... x n`, from an array with or without an output dimension.
+
+    Args:
+        values: The array.
+        name: Its name in error messages.
+        x: The inputs that it belongs to.
+        flat: Whether to read an ambiguous shape as `... x n` rather than `... x n x 1`.
+        broadcast: Whether one number may stand for all rows.
+    """
+    column = as_tensor(values, name, x.device)
+    shape, n = tuple(column.shape), x.shape[-2]
+    lengths = (n, 1) if broadcast else (n,)
+    has_output_dim = column.dim() > 1 and shape[-1] == 1 and shape[-2] in lengths
+    if has_output_dim and not (flat and shape[-1] == n):
+        column = column.squeeze(-1)
+    elif not column.dim():
+        column = column.unsqueeze(-1)
+    batches = zip(reversed(column.shape[:-1]), reversed(x.shape[:-2]), strict=False)
+    if column.shape[-1] not in lengths or any(a != b and 1 not in (a, b) for a, b in batches):
+        raise ValueError(
+            f"Expected {name} to hold one value for each row of the inputs, which have shape "
+            f"{tuple(x.shape)}, but got shape {shape}. Pass shape ({n},) or ({n}, 1), with any "
+            "batch dimensions in front."
+        )
+    return column if column.shape[-1] == n else column.expand(*column.shape[:-1], n)
+
+
+def as_noise(
+    values: ArrayLike, name: str, x: Tensor, y: Tensor | None = None, flat: bool = False
+) -> Tensor:
+    """Noise variances, `... x n`. Those of rows whose target `y` is missing are ignored."""
+    noise = as_column(values, name, x, flat, broadcast=True)
+    invalid = ~((noise >= 0) & (noise < math.inf))
+    if invalid.any():
+        remedy = "It is a variance; to skip a row, make its target NaN."
+        wrong = invalid if y is None else invalid & ~y.isnan()
+        reject(wrong, name, "finite and non-negative", noise.expand(wrong.shape), remedy)
+        noise = noise.masked_fill(invalid, 1.0)
+    return noise
+
+
+def as_rows(
+    x: Tensor, y: ArrayLike, noise: ArrayLike | None, names: tuple[str, str], flat: bool = False
+) -> Rows:
+    """Checked observations at checked inputs. Missing targets stay, as NaN."""
+    y = as_column(y, names[0], x, flat)
+    if not is_finite(y):
+        reject(y.isinf(), names[0], "finite", y, "Correct it, or use NaN to skip the row.")
+    if noise is None:
+        return Rows(x, y, x.new_full(x.shape[-2:-1], math.nan))
+    return Rows(x, y, as_noise(noise, names[1], x, y, flat))
+
+
+def observed(rows: Rows) -> Rows:
+    """The rows whose target is not NaN. In a batch, the others get no weight instead."""
+    if is_finite(rows.y):
+        return rows
+    missing = rows.y.isnan()
+    if not rows.batch_shape:
+        return rows[~missing]
+    return Rows(rows.x, rows.y.masked_fill(missing, 0.0), torch.where(missing, 1e200, rows.noise))
+
+
+def require_unbatched(rows: Rows, action: str) -> None:
+    """Refuse rows with batch dimensions."""
+    if rows.batch_shape:
+        raise ValueError(
+            f"{action} expects one set of rows (n x d inputs, n targets), but got batch shape "
+            f"{tuple(rows.batch_shape)}. Flatten the batch, or condition on it to get a new model."
+        )
+
+
+def is_finite(values: Tensor) -> bool:
+    """A quick test, which an overflow can fail too: look closer if it does."""
+    return math.isfinite(values.detach().sum().item())
+
+
+def reject(wrong: Tensor, name: str, expected: str, values: Tensor, remedy: str) -> None:
+    """Raise an error that names the first row flagged in `wrong` (`... x n`), if there is one."""
+    if not wrong.any():
+        return
+    *batch, row = wrong.nonzero()[0].tolist()
+    place = f"row {row}" + (f" of batch {tuple(batch)}" if batch else "")
+    others = f" ({int(wrong.sum())} rows in all)" if wrong.sum() > 1 else ""
+    raise ValueError(
+        f"Expected {name} to be {expected}, but {place} is {values[(*batch, row)].tolist()}"
+        f"{others}. {remedy}"
+    )

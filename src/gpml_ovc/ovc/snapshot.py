@@ -1,0 +1,67 @@
+"""Noticing that a module has changed, so that nothing computed from it is ever stale."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Snapshot:
+    """The submodules of a module and the values of their tensors, hyperpriors aside.
+
+    Values have to be compared: `kernel.lengthscale = 0.3` changes neither a parameter's version
+    counter nor its address.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules, tensors = _contents(module)
+        self.values = _flatten(tensors)
+
+    def matches(self, module: nn.Module) -> bool:
+        modules, tensors = _contents(module)
+        if modules != self.modules:
+            return False
+        values = _flatten(tensors)
+        same_kind = values.dtype == self.values.dtype and values.device == self.values.device
+        return same_kind and torch.equal(values, self.values)
+
+
+def _contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
+    # This runs on every public call; `parameters()` and `buffers()` take four times as long.
+    modules: list[nn.Module] = [root]
+    tensors: list[Tensor | None] = []
+    for module in modules:
+        tensors += module._parameters.values()
+        tensors += module._buffers.values()
+        for child in module._modules.values():
+            if child is not None and not isinstance(child, Distribution):
+                modules.append(child)
+    return modules[1:], [tensor for tensor in tensors if tensor is not None]
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    if not tensors:
+        return torch.empty(0, device="cpu")
+    device = tensors[0].device
+    with torch.no_grad():
+        try:
+            return torch.cat([tensor.ravel() for tensor in tensors])
+        except RuntimeError:  # some modules keep flags on the CPU
+            return torch.cat([tensor.ravel().to(device) for tensor in tensors])
+
+
+def detached(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function that makes lasting state: with no graph, and usable in later graphs."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return wrapper

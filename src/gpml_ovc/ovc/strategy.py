@@ -1,0 +1,367 @@
+"""A GPyTorch variational strategy that can condition on new data."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import (
+    DeltaVariationalDistribution,
+    MeanFieldVariationalDistribution,
+    VariationalStrategy,
+    _VariationalDistribution,
+)
+from linear_operator.operators import (
+    AddedDiagLinearOperator,
+    LinearOperator,
+    TriangularLinearOperator,
+)
+from torch import Tensor
+
+from . import algebra, checkpoint
+from .distribution import OVCVariationalDistribution, as_normal, read_moments, write_moments
+from .forward_prior import ForwardPrior, evaluating
+from .linalg import cholesky, dot, eye_like, lower_root
+from .pivoting import MARGIN
+from .predictive import PredictiveNormal
+from .prior import Points
+from .process import Process
+from .reuse import reuse
+from .rows import ArrayLike, Rows, as_inputs, as_rows, observed, require_unbatched
+from .snapshot import Snapshot, detached
+from .stream import NUM_RECENT, PivotWeights, Policy, Stream, fold
+from .summary import Basis, Summary
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """The float64 posterior, valid while the model matches the snapshot."""
+
+    snapshot: Snapshot
+    summary: Summary
+    process: Process  # the summary given the exact rows
+    blank: bool  # q(u) is still the prior
+    rows_alone: bool
+
+
+class OVCVariationalStrategy(VariationalStrategy):
+    """A drop-in for `VariationalStrategy` whose model can absorb data without retraining.
+
+    Training is unchanged, and so are checkpoints. Afterwards `model.get_fantasy_model` conditions
+    exactly and returns a new model, while `update` works in place at bounded cost.
+
+    Args:
+        model: The `ApproximateGP` that owns this strategy.
+        inducing_points: `M x d` starting locations.
+        variational_distribution: Any stock distribution, or None to train c and C.
+        learn_inducing_locations: Whether the locations are parameters.
+        jitter_val: As for `VariationalStrategy`.
+        move_inducing_points: Whether `update` may replace inducing points. By default it may if
+            the locations are learnt.
+        pivot_margin: The factor by which a newcomer must beat an incumbent inducing point.
+        num_recent: How many of the newest rows `update` keeps exact while the points may move.
+        pivot_weights: Maps candidates and estimates of f there to weights on their variances.
+    """
+
+    def __init__(
+        self,
+        model: ApproximateGP,
+        inducing_points: Tensor,
+        variational_distribution: _VariationalDistribution | None = None,
+        learn_inducing_locations: bool = True,
+        jitter_val: float | None = None,
+        *,
+        move_inducing_points: bool | None = None,
+        pivot_margin: float = MARGIN,
+        num_recent: int = NUM_RECENT,
+        pivot_weights: PivotWeights | None = None,
+    ) -> None:
+        size = len(inducing_points) if inducing_points.dim() == 1 else inducing_points.shape[-2]
+        if variational_distribution is None:
+            own = OVCVariationalDistribution(size, inducing_points.shape[:-2])
+            variational_distribution = own.to(inducing_points)
+        super().__init__(
+            model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val
+        )
+        move = learn_inducing_locations if move_inducing_points is None else move_inducing_points
+        self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights)
+        self._exact_rows: tuple[Rows, ...] = ()
+        self._cache: _Cache | None = None
+        # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
+        self.register_buffer("correlation_root", None)
+        self.register_state_dict_post_hook(checkpoint.save)
+        self.register_load_state_dict_pre_hook(checkpoint.load)
+
+    @property
+    def c(self) -> Tensor:
+        """The paper's c = K_uv Σ⁻¹ (y - μ), over all rows absorbed."""
+        lower, sums = self._sums()
+        return dot(lower, sums.c).to(self.inducing_points.dtype)
+
+    @property
+    def C(self) -> Tensor:
+        """The paper's C = K_uv Σ⁻¹ K_vu, over all rows absorbed."""
+        lower, sums = self._sums()
+        return (lower @ sums.C @ lower.mT).to(self.inducing_points.dtype)
+
+    @property
+    def variational_distribution(self) -> torch.distributions.Distribution:
+        """The whitened q(v), with any exact rows projected onto it."""
+        if not self.training:
+            self._memoize_cache: dict[Any, Any] = {}
+        if self._exact_rows:
+            mean, root = self._with_exact_rows().moments
+        elif self.correlation_root is not None:
+            mean, root = self._read_moments()
+        else:
+            return super().variational_distribution
+        dtype = self.inducing_points.dtype
+        return as_normal(mean.to(dtype), (lower_root(root) if self._exact_rows else root).to(dtype))
+
+    def __call__(
+        self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any
+    ) -> MultivariateNormal:
+        if prior:
+            return super().__call__(x, prior=True, diag=diag, **kwargs)
+        if self._exact_rows and self.training and torch.is_grad_enabled():
+            self._fold_exact_rows()  # the ELBO must see all that the model knows in q(u)
+        if not self._exact_rows and (
+            self.training or kwargs or settings.trace_mode.on() or not self._current().rows_alone
+        ):
+            return super().__call__(x, diag=diag, **kwargs)
+        if kwargs:
+            raise TypeError(
+                f"Expected no extra arguments after conditioning, but got {sorted(kwargs)}: their "
+                "values at the new rows are unknown. Pass them to `forward` as input columns."
+            )
+        if self.training:
+            with evaluating(self.model):
+                return self._predict(x)
+        return self._predict(x)
+
+    def get_fantasy_model(
+        self,
+        inputs: ArrayLike,
+        targets: ArrayLike,
+        likelihood: Likelihood | None = None,
+        noise: ArrayLike | None = None,
+    ) -> ApproximateGP:
+        """A copy of the model, in eval mode, conditioned exactly on new observations.
+
+        Args:
+            inputs: `... x q x d`. Predictions are differentiable in them, and in the targets.
+            targets: `... x q`, where extra leading dimensions are fantasies. NaN is skipped.
+            likelihood: Gives the noise. By default `model.likelihood`.
+            noise: `... x q` noise variances, in place of the likelihood's.
+        """
+        rows = self._as_rows(inputs, targets, likelihood, noise, flat=True)
+        cache = self._conditionable()
+        model = deepcopy(self.model).eval()
+        model.variational_strategy._adopt(cache, self._exact_rows, rows)
+        return model
+
+    @detached
+    def update(
+        self,
+        inputs: ArrayLike,
+        targets: ArrayLike,
+        likelihood: Likelihood | None = None,
+        noise: ArrayLike | None = None,
+    ) -> Self:
+        """Absorb `n x d` inputs and `n` targets in place, keeping the model's size bounded.
+
+        The keywords are those of `get_fantasy_model`. Parameter objects are kept, so an optimiser
+        stays valid.
+        """
+        with evaluating(self.model):
+            rows = self._as_rows(inputs, targets, likelihood, noise, flat=False)
+            require_unbatched(rows, "update")
+            if len(rows):
+                stream, folded = self._stream().update(rows, self._policy)
+                self._commit(stream, summary_changed=bool(len(folded)))
+        return self
+
+    @detached
+    def set_inducing_points(self, inducing_points: ArrayLike) -> Self:
+        """Carry the posterior over to other `M′ x d` locations, by projecting c and C."""
+        old = self.inducing_points
+        inputs = as_inputs(inducing_points, "inducing_points", old.shape[-1], old.device)
+        policy = replace(self._policy, budget=len(inputs))
+        with evaluating(self.model):
+            stream = self._stream()
+            stream = Stream.of(stream.summary.moved_to(inputs), stream.recent, stream.blank)
+            checkpoint.resize(self, policy.budget)
+            self._commit(stream, summary_changed=True)
+        return self
+
+    def _predict(self, x: Tensor) -> MultivariateNormal:
+        cache = self._current()
+        process = cache.process
+        if torch.is_grad_enabled():
+            prior, basis = self._prior(), cache.summary.basis
+            tensors = (*basis.points, basis.lower, *cache.summary.moments)
+            parameters = [p for p in self.model.parameters() if p.requires_grad]
+            features, mean, lower, *moments = reuse(tensors, self._summary_tensors, parameters)
+            basis = Basis(prior, basis.inputs, Points(features, mean), lower)
+            summary = Summary(basis, algebra.Moments(*moments))
+            process = reduce(Process.condition, self._exact_rows, Process.of(summary))
+        prediction = process.at(process.prior.embed(x))
+        return PredictiveNormal.of(prediction, self.inducing_points.dtype)
+
+    def _prior(self) -> ForwardPrior:
+        return ForwardPrior(self.model, self.inducing_points, self.jitter_val)
+
+    def _read_moments(self) -> algebra.Moments:
+        mean, root = read_moments(self._variational_distribution())
+        if self.correlation_root is not None:
+            root = root @ self.correlation_root.to(root)
+        return algebra.Moments(mean, root)
+
+    def _summary(self) -> Summary:
+        """The summary that the parameters describe now."""
+        basis = Basis.at(self._prior(), self.inducing_points.to(torch.float64, copy=True))
+        mean, root = self._read_moments()
+        if not self.variational_params_initialized:
+            return Summary(basis, algebra.Moments(torch.zeros_like(mean), eye_like(root)))
+        return Summary(basis, algebra.Moments(mean.clone(), root.clone()))
+
+    def _summary_tensors(self) -> tuple[Tensor, ...]:
+        with evaluating(self.model):
+            summary = self._summary()
+        return (*summary.basis.points, summary.basis.lower, *summary.moments)
+
+    def _current(self) -> _Cache:
+        cache = self._cache
+        if cache is None or not cache.snapshot.matches(self.model) or (
+            cache.process.prior.nugget != self.jitter_val
+        ):
+            cache = self._cache = self._build_cache()
+        return cache
+
+    @detached
+    def _build_cache(self) -> _Cache:
+        with evaluating(self.model):
+            if not self.updated_strategy:  # the stock call converts an unwhitened checkpoint
+                super().__call__(self.inducing_points)
+            summary = self._summary()
+            process = reduce(Process.condition, self._exact_rows, Process.of(summary))
+            rows_alone = self._prior().treats_rows_alone(self.inducing_points)
+        blank = not self.variational_params_initialized
+        return _Cache(Snapshot(self.model), summary, process, blank, rows_alone)
+
+    def _conditionable(self) -> _Cache:
+        cache = self._current()
+        if not cache.rows_alone:
+            raise ValueError(
+                "Expected `forward` to treat each row on its own, but its output for a point "
+                "changes with the other points passed. Replace statistics of the current batch "
+                "(such as x.min()) by fixed ones, or by gpytorch.utils.grid.ScaleToBounds."
+            )
+        return cache
+
+    @detached
+    def _adopt(self, cache: _Cache, inherited: tuple[Rows, ...], rows: Rows) -> None:
+        """Become the fantasy of the strategy that we were copied from, reusing its factors."""
+        prior = self._prior()
+        summary = replace(cache.summary, basis=replace(cache.summary.basis, prior=prior))
+        process = replace(cache.process, prior=prior).condition(rows)
+        self._exact_rows = (*inherited, rows) if len(rows) else inherited
+        self._cache = _Cache(Snapshot(self.model), summary, process, cache.blank, True)
+
+    def _stream(self) -> Stream:
+        if isinstance(self._variational_distribution, DeltaVariationalDistribution):
+            raise TypeError(
+                "Expected a q(u) with a covariance, but DeltaVariationalDistribution has none, so "
+                "data cannot move it. Use another distribution, or get_fantasy_model."
+            )
+        cache = self._conditionable()
+        recent = Rows.empty(self.inducing_points)
+        for rows in self._exact_rows:
+            require_unbatched(rows, "Updating or training a fantasy model")
+            recent = recent + rows.detach()
+        if cache.summary.moments.mean.dim() > 1 or cache.summary.basis.lower.dim() > 2:
+            raise ValueError(
+                "Expected a model without batch dimensions, but q(u) or the kernel has some. Use "
+                "get_fantasy_model, or one model for each batch element."
+            )
+        return Stream(cache.summary, recent, cache.blank, cache.process)
+
+    @detached
+    def _fold_exact_rows(self) -> None:
+        with evaluating(self.model):
+            stream = self._stream()
+            summary = fold(stream.summary, stream.recent, self._policy)
+            self._commit(Stream.of(summary, stream.recent[:0], False), summary_changed=True)
+
+    def _commit(self, stream: Stream, summary_changed: bool) -> None:
+        """Write a stream's state into the parameters and buffers."""
+        if summary_changed:
+            lower = write_moments(self._variational_distribution, stream.summary.moments)
+            if isinstance(self._variational_distribution, MeanFieldVariationalDistribution):
+                self.correlation_root = lower / lower.norm(dim=-1, keepdim=True)
+            self.inducing_points.copy_(stream.summary.basis.inputs)
+            self.variational_params_initialized.fill_(not stream.blank)
+            self._memoize_cache = {}
+        kept = None if summary_changed or self._cache is None else self._cache.snapshot
+        snapshot = kept or Snapshot(self.model)
+        self._exact_rows = (stream.recent,) if len(stream.recent) else ()
+        self._cache = _Cache(snapshot, stream.summary, stream.process, stream.blank, True)
+
+    @detached
+    def _with_exact_rows(self) -> Summary:
+        with evaluating(self.model):
+            return reduce(Summary.absorb, self._exact_rows, self._current().summary)
+
+    def _sums(self) -> tuple[Tensor, algebra.Sums]:
+        summary = self._with_exact_rows()
+        return summary.basis.lower, algebra.implied_sums(summary.moments)
+
+    def _as_rows(
+        self,
+        inputs: ArrayLike,
+        targets: ArrayLike,
+        likelihood: Likelihood | None,
+        noise: ArrayLike | None,
+        flat: bool,
+    ) -> Rows:
+        points = self.inducing_points
+        x = as_inputs(inputs, "inputs", points.shape[-1], points.device)
+        rows = as_rows(x, targets, noise, ("targets", "noise"), flat)
+        likelihood = getattr(self.model, "likelihood", None) if likelihood is None else likelihood
+        is_fixed = isinstance(likelihood, FixedNoiseGaussianLikelihood)
+        if noise is not None:
+            extra = likelihood.second_noise if likelihood is not None and is_fixed else 0.0
+            return observed(replace(rows, noise=rows.noise + torch.as_tensor(extra).detach().to(x)))
+        if not isinstance(likelihood, _GaussianLikelihoodBase) or is_fixed:
+            raise ValueError(
+                "Expected a Gaussian likelihood that knows the noise of new rows, but got "
+                f"{type(likelihood).__name__}. Set model.likelihood, or pass likelihood= or noise=."
+            )
+        variance = likelihood.noise_covar(x.to(points.dtype)).diagonal(dim1=-2, dim2=-1)
+        return observed(replace(rows, noise=variance.detach().to(torch.float64, copy=True)))
+
+    def _cholesky_factor(self, induc_induc_covar: LinearOperator) -> TriangularLinearOperator:
+        # Uncached, unlike the stock method. BoTorch's path sampler counts on that cache for jitter.
+        if not self.training and not isinstance(induc_induc_covar, AddedDiagLinearOperator):
+            induc_induc_covar = induc_induc_covar.add_jitter(self.jitter_val)
+        return TriangularLinearOperator(cholesky(induc_induc_covar.to_dense().to(torch.float64)))
+
+    def _clear_cache(self) -> None:
+        super()._clear_cache()
+        self._cache = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._exact_rows = tuple(rows.to(self.inducing_points.device) for rows in self._exact_rows)
+        self._memoize_cache = {}
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        exact_rows = tuple(rows.detach() for rows in self._exact_rows)
+        return {**self.__dict__, "_cache": None, "_memoize_cache": {}, "_exact_rows": exact_rows}

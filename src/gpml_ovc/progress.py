@@ -1,0 +1,32 @@
+"""A one-line progress display that stays silent for short jobs."""
+
+import sys
+import time
+from typing import Self
+
+QUIET_SECONDS = 3.0
+
+
+class Progress:
+    """Call it after each step with the loss. It writes to standard error."""
+
+    def __init__(self, title: str, enabled: bool = True) -> None:
+        self.title, self.enabled = title, enabled
+        self.steps, self.shown = 0, False
+        self.started = time.monotonic()
+        self.next_report = self.started + QUIET_SECONDS
+
+    def __call__(self, loss: float) -> None:
+        self.steps += 1
+        now = time.monotonic()
+        if self.enabled and now >= self.next_report:
+            self.shown, self.next_report = True, now + (0.2 if sys.stderr.isatty() else 5.0)
+            line = f"{self.title}: step {self.steps}, loss {loss:.4f}, {now - self.started:.0f} s"
+            print(f"\r{line:<60}", end="", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.shown:
+            print(file=sys.stderr)
