@@ -7,6 +7,7 @@ from botorch.acquisition.objective import (
     PosteriorTransform,
     ScalarizedPosteriorTransform,
 )
+from botorch.exceptions.errors import UnsupportedError
 from botorch.models.model import Model
 from botorch.sampling import MCSampler
 from botorch.sampling.normal import NormalMCSampler
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from ..models.state import State
 from ..ovc.linalg import unwhiten_dual
-from ..ovc.rows import Rows
+from ..ovc.rows import ArrayLike
+from . import pools
 from .tools import Mirror, standard_normal_draws
 
 
@@ -68,6 +70,37 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
         self._mirror.refresh(self)
         return super().evaluate(X, bounds=bounds, **kwargs)
 
+    def evaluate_pool(self, pool: ArrayLike) -> Tensor:
+        """The exact expected gain from trying each of `n x d` candidates alone.
+
+        The final choice is among the pool and the model's `train_inputs`. Pending points count as
+        observed at their predicted means.
+        """
+        state, x, weight = self._pool_problem(pool)
+        return pools.expected_gains(state, x, self.model.train_inputs[0], weight)
+
+    def select_from_pool(self, pool: ArrayLike, q: int = 1) -> tuple[Tensor, Tensor]:
+        """Greedily pick q distinct rows of `pool`. Returns their indices and expected gains.
+
+        Each pick is the best by `evaluate_pool`, with the earlier picks pending.
+        """
+        state, x, weight = self._pool_problem(pool)
+        return pools.select(state, x, self.model.train_inputs[0], weight, q)
+
+    def _pool_problem(self, pool: ArrayLike) -> tuple[State, Tensor, float]:
+        self._mirror.refresh(self)
+        state = self._closed_form_state()
+        if state is None:
+            raise UnsupportedError(
+                "Expected one unwarped output, no objective and at most a scalarising posterior "
+                "transform: a pool is scored exactly only then. Use optimize_acqf instead."
+            )
+        if self.X_pending is not None:
+            state = pools.believe(state, self.model._as_inputs(self.X_pending))
+        transform = self.posterior_transform
+        weight = 1.0 if transform is None else transform.weights.item()
+        return state, self.model._as_inputs(pool), weight
+
     def _closed_form_state(self) -> State | None:
         """The model's state, if the value is an affine function of each fantasy's mean."""
         state = self._mirror.state(self.model)
@@ -94,11 +127,11 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
         if points.features.shape[-2] != count:  # a one-to-many input transform
             return super().forward(X)
 
-        candidates, inner = process.at(prior.embed(x)), process.at(points)
-        lower, _ = candidates.noisy_root(prior.noise(Rows(x, x, state.default_noise(x))))
-        draws = standard_normal_draws(self.sampler, x)
-        shift = inner.covariance_with(candidates) * unwhiten_dual(draws, lower)
-        values = (inner.mean + shift.sum(-1)).mean(-1).to(X.dtype)
+        candidates = process.at(prior.embed(x))
+        lower, _ = candidates.noisy_root(prior.noise(state.unseen(x)))
+        mean, covariance = candidates.relate(points)
+        weights = unwhiten_dual(standard_normal_draws(self.sampler, x), lower)
+        values = (mean + (covariance * weights).sum(-1)).mean(-1).to(X.dtype)
         if self.posterior_transform is not None:
             values = self.posterior_transform.offset + self.posterior_transform.weights[0] * values
         return values if self.current_value is None else values - self.current_value

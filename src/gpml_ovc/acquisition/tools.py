@@ -56,5 +56,7 @@ def standard_normal_draws(sampler: NormalMCSampler, x: Tensor) -> Tensor:
         return x.new_empty(sampler.sample_shape.numel(), 0)
     if sampler.base_samples is None or sampler.base_samples.shape != shape:
         ones = x.new_ones(shape[1:])
-        sampler(GPyTorchPosterior(MultivariateNormal(torch.zeros_like(ones), DiagLinearOperator(ones))))
+        sampler(
+            GPyTorchPosterior(MultivariateNormal(torch.zeros_like(ones), DiagLinearOperator(ones)))
+        )
     return sampler.base_samples.to(x).view(shape[0], shape[-1])

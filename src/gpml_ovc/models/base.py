@@ -35,12 +35,14 @@ class Settings:
 
     def numbers(self) -> list[float]:
         policy = self.policy
-        stream = [policy.budget, policy.move, policy.margin, policy.num_recent]
+        stream = [policy.budget, policy.move, policy.margin, policy.num_recent, policy.by_usage]
         return [*stream, self.memory_size, self.pinned, self.provisional]
 
     def with_numbers(self, numbers: list[float]) -> "Settings":
-        budget, move, margin, num_recent, memory_size, pinned, provisional = numbers
-        policy = Policy(int(budget), bool(move), margin, int(num_recent), self.policy.weights)
+        budget, move, margin, num_recent, by_usage, memory_size, pinned, provisional = numbers
+        policy = Policy(
+            int(budget), bool(move), margin, int(num_recent), self.policy.weights, bool(by_usage)
+        )
         return Settings(policy, int(memory_size), bool(pinned), bool(provisional))
 
 
@@ -102,7 +104,9 @@ class StatefulModule(nn.Module):
     @detached
     def _thaw(self, frozen: Modules) -> None:
         modules = deepcopy(frozen).to(self._like)
-        for parameter, trainable in zip(modules.parameters(), vars(self).pop("_trainable"), strict=True):
+        for parameter, trainable in zip(
+            modules.parameters(), vars(self).pop("_trainable"), strict=True
+        ):
             parameter.requires_grad_(trainable)
         vars(self)["_modules"] = modules._modules
         self._snapshot = Snapshot(self)
@@ -152,7 +156,9 @@ class StatefulModule(nn.Module):
         self._restore({name: tensor.clone() for name, tensor in tensors.items()}, nugget)
         self._settings = self._settings.with_numbers(numbers)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         destination.update({f"{prefix}ovc.{k}": v for k, v in self._packed().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

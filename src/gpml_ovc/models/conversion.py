@@ -34,7 +34,9 @@ def obstacle(model: Model) -> str | None:
     stock = SingleTaskGP if isinstance(model, SingleTaskGP) else SingleTaskVariationalGP
     if not isinstance(model, stock):
         return "it is of another class"
-    if any(getattr(type(model), name) is not getattr(stock, name) for name in ("forward", "posterior")):
+    if any(
+        getattr(type(model), name) is not getattr(stock, name) for name in ("forward", "posterior")
+    ):
         return "it overrides forward or posterior"
     if model.num_outputs != 1 or model.batch_shape:
         return "it has several outputs or a batch shape"
@@ -118,7 +120,9 @@ def _variational_state(model: Model, x: Tensor, points: Tensor, prior: ModulePri
     else:  # q(u) may know of rows that we cannot see, so it stands in for them in refits
         archive = Archive.empty(basis)
         archive.sums.c[1], archive.sums.C[1] = algebra.implied_sums(moments)
-        archive.precision[1] = archive.sums.C[1].trace() / prior.variance(basis.points.features).mean()
+        archive.precision[1] = (
+            archive.sums.C[1].trace() / prior.variance(basis.points.features).mean()
+        )
         memory = replace(memory, archive=archive)
         for rows in getattr(strategy, "_exact_rows", ()):
             y, noise = prior.offset + prior.scale * rows.y, prior.noise_unit * rows.noise

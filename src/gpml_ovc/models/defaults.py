@@ -10,13 +10,14 @@ from operator import attrgetter
 
 import torch
 from botorch.models.kernels import CategoricalKernel
+from gpytorch import Module
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
-from .module_prior import split_outcome_transform
+from .module_prior import Modules, split_outcome_transform
 
 LEAST_NOISE = 1e-6
 """The least noise variance that the default likelihood learns, relative to that of the targets."""
@@ -38,7 +39,7 @@ class DataScaledPrior(NormalPrior):
         self._transform = torch.log
 
 
-def _with_prior(module: nn.Module, attribute: str, mode: float, spread: float) -> nn.Module:
+def _with_prior(module: Module, attribute: str, mode: float, spread: float) -> Module:
     prior = DataScaledPrior(attribute, mode, spread, getattr(module, attribute).shape)
     module.register_prior(f"{attribute}_prior", prior, _Getter(attribute))
     setattr(module, attribute, torch.tensor(mode))
@@ -98,7 +99,7 @@ def train_transform(transform: nn.Module, *data: Tensor) -> None:
     transform.eval()
 
 
-def calibrate(modules: nn.Module, x: Tensor, y: Tensor, restart: Sequence[str] = ()) -> None:
+def calibrate(modules: Modules, x: Tensor, y: Tensor, restart: Sequence[str] = ()) -> None:
     """Fit the transforms and the default hyperpriors to the scale of the data.
 
     Args:
@@ -123,7 +124,9 @@ def calibrate(modules: nn.Module, x: Tensor, y: Tensor, restart: Sequence[str] =
             continue
         unit = input_ranges(x, module) if prior.attribute == "lengthscale" else variance
         prior.loc.copy_((prior.unit_mode * unit).log())
-        value = prior.loc.exp() if name.split(".")[0] in restart else getattr(module, prior.attribute)
+        value = (
+            prior.loc.exp() if name.split(".")[0] in restart else getattr(module, prior.attribute)
+        )
         if prior.attribute == "noise":
             module.raw_noise_constraint.lower_bound.copy_(LEAST_NOISE * unit)
             value = value.clamp_min(1.001 * LEAST_NOISE * unit)

@@ -22,8 +22,7 @@ from .optimiser import Coordinate, evaluate, hyperparameter_coordinates, minimis
 
 MAX_ROWS = 8192
 """Hyperparameters are learnt from an even sample of at most this many rows, or 16 per point."""
-import os
-P=lambda k,d: type(d)(os.environ.get(k,d))
+
 
 @dataclass
 class Problem:
@@ -75,7 +74,7 @@ def fit_sparse(problem: Problem, policy: Policy, relocate: bool, max_steps: int)
     problem = problem.sample(max(MAX_ROWS, 16 * size))
     rough = problem.sample(max(1024, 4 * size))
     _choose_start(rough)
-    rough.descend(min(max_steps, P('S1',15)), 1e-3)
+    rough.descend(min(max_steps, 15), 1e-3)
     if not relocate:
         problem.descend(max_steps, 1e-3)
         assert problem.inducing_points is not None
@@ -87,14 +86,14 @@ def fit_sparse(problem: Problem, policy: Policy, relocate: bool, max_steps: int)
     points = problem.inducing_points = pivots[0]
     transform = prior.input_transform
     is_affine = transform is None or isinstance(transform, AffineInputTransform)
-    if not (is_affine and is_smooth_stationary(prior.kernel)) or P('NOZ',0):
+    if not (is_affine and is_smooth_stationary(prior.kernel)):
         problem.descend(max_steps, 1e-3)
         return points
     # Each point sees about 1/M of the rows, so its steps must be √M times longer.
     x = problem.rows.x
-    unit = P('U',0.3) * math.sqrt(size) * spread_of(x)
+    unit = 0.3 * math.sqrt(size) * spread_of(x)
     locations = Coordinate.linear(points.requires_grad_(), unit, x.amin(0), x.amax(0))
-    problem.descend(max_steps, P('TOL',2e-3), locations)
+    problem.descend(max_steps, 2e-3, locations)
     return points.detach()
 
 

@@ -29,23 +29,25 @@ class Archive:
 
     basis: Basis
     sums: Sums
+    level: Tensor  # Σ φ/σ², with which a change of the constant mean is exact
     precision: Tensor  # Σ 1/σ²
 
     @classmethod
     def empty(cls, basis: Basis) -> "Archive":
         zeros, size = basis.lower.new_zeros, len(basis)
-        return cls(basis, Sums(zeros(2, size), zeros(2, size, size)), zeros(2))
+        return cls(basis, Sums(zeros(2, size), zeros(2, size, size)), zeros(2, size), zeros(2))
 
     def absorb(self, rows: Rows) -> "Archive":
-        (c, C), precision = (s.clone() for s in self.sums), self.precision.clone()
+        c, C, level, precision = (t.clone() for t in (*self.sums, self.level, self.precision))
         learnt = rows.noise.isnan()
         for kind, chosen in enumerate((learnt, ~learnt)):
             for features, residuals, noise, _ in self.basis.regression(rows[chosen]):
                 sums = algebra.data_sums(features, residuals, noise)
                 c[kind] += sums.c
                 C[kind] += sums.C
+                level[kind] += noise.reciprocal() @ features
                 precision[kind] += noise.reciprocal().sum()
-        return Archive(self.basis, Sums(c, C), precision)
+        return Archive(self.basis, Sums(c, C), level, precision)
 
     def moved(self, basis: Basis) -> "Archive":
         """The archive on other inducing points, under the same prior."""
@@ -53,15 +55,19 @@ class Archive:
             return replace(self, basis=basis)
         # T = L⁻¹ K(Z, Z′) L′⁻ᵀ
         transfer = whiten(basis.features(self.basis.points).mT, self.basis.lower).mT
-        return Archive(basis, algebra.project_sums(self.sums, transfer), self.precision)
+        return self._projected(basis, transfer)
+
+    def _projected(self, basis: Basis, transfer: Tensor) -> "Archive":
+        sums = algebra.project_sums(self.sums, transfer)
+        return Archive(basis, sums, self.level @ transfer, self.precision)
 
     def carried(self, basis: Basis, probes: Tensor, noise_ratio: Tensor) -> "Archive":
         """The archive under another prior, discounted by how badly it translates.
 
         The sums say how the targets regress on the old features. Regressing the new features and
-        the change of mean on the old features too, φ′ ≈ Tᵀ φ and μ′ - μ ≈ tᵀ φ, makes that a factor
-        on the new v. T is estimated from p probes, so with a mean squared residual e the factor is
-        no more precise than p / e, and the sums are divided by 1 + e Σσ⁻² / p.
+        the change of mean on the old features too, φ′ ≈ Tᵀ φ and μ′ - μ ≈ a + tᵀ φ, makes that a
+        factor on the new v. T is estimated from p probes, so with a mean squared residual e the
+        factor is no more precise than p / e, and the sums are divided by 1 + e Σσ⁻² / p.
 
         Args:
             basis: The new inducing points and prior.
@@ -71,7 +77,8 @@ class Archive:
         probes = torch.cat([self.basis.inputs, probes])
         old, new = self.basis.prior.embed(probes), basis.prior.embed(probes)
         source = self.basis.features(old)
-        target = torch.cat([basis.features(new), (new.mean - old.mean).unsqueeze(-1)], dim=-1)
+        change = new.mean - old.mean
+        target = torch.cat([basis.features(new), (change - change.mean()).unsqueeze(-1)], dim=-1)
         ridge = (JITTER * source.square().sum(-1).mean()).sqrt() * eye_like(source)
         padded = torch.nn.functional.pad(target, (0, 0, 0, len(ridge)))
         solution = torch.linalg.lstsq(torch.cat([source, ridge]), padded, driver="gels").solution
@@ -81,8 +88,10 @@ class Archive:
         weight = torch.stack([noise_ratio, torch.ones_like(noise_ratio)])
         weight = weight / (1 + error * weight * self.precision / spare)
         c, C = self.sums
-        shifted = Sums((c - C @ solution[:, -1]) * weight[:, None], C * weight[:, None, None])
-        return Archive(basis, algebra.project_sums(shifted, solution[:, :-1]), weight * self.precision)
+        c = c - C @ solution[:, -1] - change.mean() * self.level
+        sums = Sums(weight[:, None] * c, weight[:, None, None] * C)
+        weighted = Archive(self.basis, sums, weight[:, None] * self.level, weight * self.precision)
+        return weighted._projected(basis, solution[:, :-1])
 
     def summary(self) -> Summary:
         """The posterior given the archived rows alone."""

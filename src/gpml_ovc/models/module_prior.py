@@ -70,7 +70,9 @@ class ModulePrior(Prior):
 
         likelihood = modules.likelihood
         self.needs_noise = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        learnt, added = (torch.nan, likelihood.second_noise) if self.needs_noise else (likelihood.noise, 0.0)
+        learnt, added = (
+            (torch.nan, likelihood.second_noise) if self.needs_noise else (likelihood.noise, 0.0)
+        )
         self.learnt_noise = (learnt * self.noise_unit).squeeze()
         self._added_noise = (added * self.noise_unit).squeeze()
 

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from gpytorch import Module
 from torch import Tensor
 
 from ..ovc import algebra
@@ -42,9 +43,11 @@ def collapsed_bound(prior: Prior, inducing_points: Tensor, rows: Rows) -> Tensor
     return _log_normal(squares, log_determinant + 2 * G.diagonal().log().sum(), rows)
 
 
-def log_hyperprior(modules: torch.nn.Module) -> Tensor | float:
+def log_hyperprior(modules: Module) -> Tensor | float:
     """The log density of the hyperparameters under their registered priors."""
-    return sum(prior.log_prob(get(module)).sum() for _, module, prior, get, _ in modules.named_priors())
+    return sum(
+        prior.log_prob(get(module)).sum() for _, module, prior, get, _ in modules.named_priors()
+    )
 
 
 def _log_normal(squares: Tensor, log_determinant: Tensor, rows: Rows) -> Tensor:

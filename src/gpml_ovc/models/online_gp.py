@@ -62,6 +62,7 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         pivot_margin: The factor by which a newcomer must beat an incumbent inducing point.
         num_recent: How many of the newest rows stay exact while the points may move.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
+        pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
         memory_size: The most raw rows that `update` keeps for later refits.
     """
 
@@ -84,6 +85,7 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         pivot_margin: float = MARGIN,
         num_recent: int = NUM_RECENT,
         pivot_weights: PivotWeights | None = None,
+        pivot_by_usage: bool = True,
         memory_size: int = MEMORY_SIZE,
     ) -> None:
         super().__init__()
@@ -101,7 +103,9 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
             budget = len(locations)
         if memory_size < 0:
             raise ValueError(f"Expected a non-negative memory_size, but got {memory_size}.")
-        policy = Policy(budget, move_inducing_points, pivot_margin, num_recent, pivot_weights)
+        policy = Policy(
+            budget, move_inducing_points, pivot_margin, num_recent, pivot_weights, pivot_by_usage
+        )
         pinned = bool(len(locations)) and not move_inducing_points
 
         given = {"mean_module": mean_module, "covar_module": covar_module, "likelihood": likelihood}
@@ -126,7 +130,8 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
 
         standardize = split_outcome_transform(self)[1]
         is_preset = standardize is not None and bool(standardize._is_trained)
-        provisional = len(observed(rows)) < 2 and not is_preset
+        is_scalable = bool(self._default_modules) or len(self._modules) > len(given)
+        provisional = len(observed(rows)) < 2 and is_scalable and not is_preset
         self._settings = Settings(policy, memory_size, pinned, provisional)
         self.register_load_state_dict_post_hook(StatefulModule._after_load)
         self.eval()
@@ -167,7 +172,7 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
     def _absorb_first(
         self, rows: Rows, memory_size: int | None, transformed_noise: Tensor | None = None
     ) -> None:
-        """Scale the transforms and default modules to the rows so far and these, and absorb these."""
+        """Absorb rows, after scaling the transforms and default modules to all rows so far."""
         modules, old = Modules(self._modules), self._state
         rows = outcomes.warp(split_outcome_transform(modules)[0], rows, train=not old.tally.seen)
         known = old.held_rows() + observed(rows)
@@ -175,7 +180,9 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
             defaults.calibrate(modules, known.x, known.y, restart=self._default_modules)
 
         def absorb(prior: ModulePrior) -> State:
-            noise = rows.noise if transformed_noise is None else transformed_noise * prior.noise_unit
+            noise = (
+                rows.noise if transformed_noise is None else transformed_noise * prior.noise_unit
+            )
             state = old.rebuilt(prior)
             return state.update(replace(rows, noise=noise), self._settings.policy, memory_size)
 
@@ -246,7 +253,9 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
             self._absorb_first(rows, settings.memory_size)
         else:
             rows = outcomes.warp(state.prior.warps, rows)
-            self._state = state.update(rows, settings.policy, settings.memory_size, Yvar is not None)
+            self._state = state.update(
+                rows, settings.policy, settings.memory_size, Yvar is not None
+            )
         return self
 
     def posterior(
@@ -291,10 +300,10 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         raw = as_rows(self._as_inputs(X), Y, Yvar, ("Y", "Yvar"))
         rows = outcomes.warp(state.prior.warps, raw)
         if Yvar is None:
-            rows = replace(rows, noise=state.default_noise(rows.x))
+            rows = replace(rows, noise=state.unseen(rows.x).noise)
         prediction = state.process.at(state.prior.embed(rows.x))
         deviation = (prediction.variance() + state.prior.noise(rows)).sqrt()
-        normal = torch.distributions.Normal(prediction.mean, deviation, validate_args=False)
+        normal = torch.distributions.Normal(prediction.mean(), deviation, validate_args=False)
         score = normal.log_prob(rows.y) + outcomes.log_slope(state.prior.warps, raw)
         return score.to(self._result_dtype(X))
 
@@ -310,10 +319,12 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         """
         state = self._current()
         rows = as_rows(self._as_inputs(X), Y, noise, ("Y", "noise"))
-        y = outcomes.warp(state.prior.warps, Rows(rows.x, rows.y, state.default_noise(rows.x))).y
+        y = outcomes.warp(state.prior.warps, replace(state.unseen(rows.x), y=rows.y)).y
         return self._conditioned(state, replace(rows, y=y), noise is not None)
 
-    def get_fantasy_model(self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None) -> Self:
+    def get_fantasy_model(
+        self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None
+    ) -> Self:
         """What `ModelListGP` calls: as for an `ExactGP`, targets and noise arrive transformed."""
         state = self._current()
         rows = as_rows(self._as_inputs(inputs), targets, noise, ("targets", "noise"), flat=True)
@@ -321,7 +332,7 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         return self._conditioned(state, replace(rows, y=y), noise is not None)
 
     def _conditioned(self, state: State, rows: Rows, has_noise: bool) -> Self:
-        noise = rows.noise * state.prior.noise_unit if has_noise else state.default_noise(rows.x)
+        noise = rows.noise * state.prior.noise_unit if has_noise else state.unseen(rows.x).noise
         return self._branch(state.condition(observed(replace(rows, noise=noise))))
 
     def fantasize(
@@ -435,9 +446,10 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
     @staticmethod
     def _unseen_rows(state: State, x: Tensor, noise: ArrayLike | None, name: str) -> Rows:
         """Rows at `x` whose targets are still to come, with `noise` in transformed units."""
+        rows = state.unseen(x)
         if noise is None:
-            return Rows(x, x[..., 0], state.default_noise(x))
-        return Rows(x, x[..., 0], as_noise(noise, name, x) * state.prior.noise_unit)
+            return rows
+        return replace(rows, noise=as_noise(noise, name, x) * state.prior.noise_unit)
 
 
 paths.register(OnlineVariationalGP)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from gpytorch import Module
 from gpytorch.constraints import Interval
 from linear_operator.utils.errors import NotPSDError
 from scipy.optimize import Bounds, minimize
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ovc.linalg import serial_blas
 
@@ -42,11 +43,13 @@ class Coordinate:
         if (lower >= 0).all() and upper.isinf().all():  # a scale: search its logarithm
             start = constraint.transform(tensor.detach()).clamp_min(1e-100).log()
             least = torch.maximum(lower.log() + 1e-6, start - 30)
-            return cls(tensor, start, lambda t: constraint.inverse_transform(t.exp()), least, start + 30)
+            return cls(
+                tensor, start, lambda t: constraint.inverse_transform(t.exp()), least, start + 30
+            )
         return cls.linear(tensor) if constraint.enforced else cls.linear(tensor, 1.0, lower, upper)
 
 
-def hyperparameter_coordinates(modules: nn.Module, mean_unit: Tensor) -> list[Coordinate]:
+def hyperparameter_coordinates(modules: Module, mean_unit: Tensor) -> list[Coordinate]:
     """Coordinates for each parameter that requires a gradient."""
     coordinates = []
     for name, parameter, constraint in modules.named_parameters_and_constraints():
@@ -97,7 +100,9 @@ def minimise(
     def assign(point: np.ndarray) -> tuple[Tensor, list[Tensor]]:
         flat = tensors[0].new_tensor(point).requires_grad_()
         pieces = flat.split([t.numel() for t in tensors])
-        values = [c.decode(p.view(c.tensor.shape)) for c, p in zip(coordinates, pieces, strict=True)]
+        values = [
+            c.decode(p.view(c.tensor.shape)) for c, p in zip(coordinates, pieces, strict=True)
+        ]
         for tensor, value in zip(tensors, values, strict=True):
             tensor.data.copy_(value.detach())
         return flat, values

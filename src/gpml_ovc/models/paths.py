@@ -23,7 +23,12 @@ if TYPE_CHECKING:
     from .online_gp import OnlineVariationalGP
 
 
-class _PriorPaths(SamplePath):
+class _Paths(SamplePath):
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """Nothing to do: our models are not ensembles."""
+
+
+class _PriorPaths(_Paths):
     """Draws of f - μ from random features, in the units of the GP, given raw inputs."""
 
     def __init__(self, prior: ModulePrior, centred: SamplePath) -> None:
@@ -38,7 +43,7 @@ class _PriorPaths(SamplePath):
         return points.mean + self.at_features(points.features)
 
 
-class _UpdatePaths(SamplePath):
+class _UpdatePaths(_Paths):
     """Σ_j s_j(x) w_j, with weights that turn prior draws into posterior draws (Matheron's rule)."""
 
     def __init__(self, process: Process, paths: _PriorPaths) -> None:
@@ -77,7 +82,9 @@ class _Unwarp(torch.nn.Module):
 def _draw_prior(model: "OnlineVariationalGP", **kwargs: Any) -> SamplePath:
     state = model._current()
     prior = state.prior
-    width = prior.embed(state.basis.inputs.new_ones(1, state.basis.inputs.shape[-1])).features.shape[-1]
+    width = prior.embed(
+        state.basis.inputs.new_ones(1, state.basis.inputs.shape[-1])
+    ).features.shape[-1]
     centred = _draw_kernel_feature_paths_fallback(width, None, prior.modules.covar_module, **kwargs)
     paths = _PriorPaths(prior, centred)
     paths.output_transform = _Unwarp(prior, model._like)
@@ -98,7 +105,9 @@ def _draw_posterior(
         )
     paths = prior_sampler(model=model, sample_shape=sample_shape)
     unwarp, paths.output_transform = paths.output_transform, None
-    return MatheronPath(paths, _UpdatePaths(model._current().process, paths), output_transform=unwarp)
+    return MatheronPath(
+        paths, _UpdatePaths(model._current().process, paths), output_transform=unwarp
+    )
 
 
 def _train_inputs(model: "OnlineVariationalGP", transformed: bool = False) -> tuple[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ovc.process import Process
 from ..ovc.rows import Rows, observed, require_unbatched
-from ..ovc.stream import Policy, Stream, elect
+from ..ovc.stream import Policy, Stream, elect, fold
 from ..ovc.summary import Basis, Summary
 from .memory import Memory
 from .module_prior import ModulePrior
@@ -82,12 +82,13 @@ class State:
     def held_rows(self) -> Rows:
         return self.memory.rows + self.stream.recent
 
-    def default_noise(self, x: Tensor) -> Tensor:
-        """`Rows.noise` for observations that are yet to be made at `x`."""
+    def unseen(self, x: Tensor) -> Rows:
+        """Rows at `x` whose targets are still to come, with the noise that they should have."""
         noise = torch.nan
         if self.prior.needs_noise:
             noise = self.tally.total_noise / max(self.tally.with_noise, 1)
-        return x.new_full(x.shape[-2:-1], noise)
+        unknown = x.new_full(x.shape[-2:-1], noise)
+        return Rows(x, unknown, unknown)
 
     def condition(self, rows: Rows, process: Process | None = None) -> "State":
         """Condition exactly on rows. `process` is the result, if the caller has it already."""
@@ -110,22 +111,23 @@ class State:
         """Absorb unbatched rows. With no `memory_size`, all of them are held."""
         state, given, rows = self.settled(policy, memory_size), len(rows), observed(rows)
         tally = state.tally.add(rows, given - len(rows), has_noise)
-        memory = state.memory
-        if memory_size is not None and len(rows) > max(2 * memory_size, 2 * policy.budget):
-            # Most of these rows go straight to the archive: compute their features only once.
-            due, recent = state.stream.split(rows, policy)
-            if len(due):
-                change = elect(state.stream.summary, due, policy)
-                basis = state.basis if change is None else state.stream.summary.moved(*change).basis
-                memory = memory.add(due).trimmed(memory_size, basis)
-                stream = Stream.of(memory.summary(basis), recent, blank=False)
-                return State.of(self.prior, stream, memory, tally)
-        stream, folded = state.stream.update(rows, policy)
-        if len(folded):
-            memory = memory.add(folded)
-            if memory_size is not None:
-                memory = memory.trimmed(memory_size, stream.summary.basis)
-        return State(self.prior, stream, memory, tally, (), stream.process)
+        memory, summary = state.memory, state.stream.summary
+        due, recent = state.stream.split(rows, policy)
+        if not len(due):
+            stream = state.stream.holding(rows, recent)
+            return State.of(self.prior, stream, memory, tally)
+        memory = memory.add(due)
+        if memory_size is None or len(memory.rows) <= memory_size:
+            summary = fold(summary, due, policy)
+        else:
+            change = elect(summary, due, policy)
+            basis = summary.basis if change is None else summary.basis.moved(*change)[0]
+            memory = memory.trimmed(memory_size, basis)
+            # Starting again from the archive wins back what each change of inducing points lost
+            # on the rows still held, and spares a large batch from being absorbed twice.
+            afresh = policy.move or change is not None or len(due) > memory_size
+            summary = memory.summary(basis) if afresh else summary.absorb(due)
+        return State.of(self.prior, Stream.of(summary, recent, blank=False), memory, tally)
 
     def rebuilt(self, prior: ModulePrior, inducing_points: Tensor | None = None) -> "State":
         """Absorb all rows afresh, under another prior or on other inducing points."""

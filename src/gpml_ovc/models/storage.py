@@ -34,6 +34,7 @@ def pack(state: State) -> dict[str, Tensor]:
             "archive.inducing_points": memory.archive.basis.inputs,
             "archive.c": memory.archive.sums.c,
             "archive.C": memory.archive.sums.C,
+            "archive.level": memory.archive.level,
             "archive.precision": memory.archive.precision,
         }
     return tensors
@@ -51,6 +52,7 @@ def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
         archive = Archive(
             Summary.of_nothing(prior, tensors["archive.inducing_points"]).basis,
             Sums(tensors["archive.c"], tensors["archive.C"]),
+            tensors["archive.level"],
             tensors["archive.precision"],
         )
     held = Rows.from_named(tensors, "memory.")

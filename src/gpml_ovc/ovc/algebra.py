@@ -12,7 +12,7 @@ product, absorbs q rows in O(M² q), cannot lose positive definiteness, and also
 indefinite C̃ that a q(u) trained by gradient descent can imply.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,8 +50,27 @@ def prior_moments(like: Tensor) -> Moments:
 
 def data_sums(features: Tensor, residuals: Tensor, noise: Tensor) -> Sums:
     """c̃ and C̃ of rows with features φ (`n x M`), residuals y - μ and noise variances (`n`)."""
-    weighted = features / noise.unsqueeze(-1)
-    return Sums(dot(weighted.mT, residuals), weighted.mT @ features)
+    return Sums(*_DataSums.apply(features, residuals, noise.reciprocal()))
+
+
+class _DataSums(torch.autograd.Function):
+    """Uses the symmetry of C̃, which halves the work and memory of a fit's backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, residuals: Tensor, precision: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(features, residuals, precision)
+        weighted = features * precision.unsqueeze(-1)
+        return residuals @ weighted, weighted.mT @ features
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (by_c, by_C), (features, residuals, precision) = gradients, ctx.saved_tensors
+        along, across = features @ by_c, features @ (by_C + by_C.mT)
+        by_precision = residuals * along + torch.linalg.vecdot(across, features) / 2
+        by_features = across.addr_(residuals, by_c).mul_(precision.unsqueeze(-1))
+        return by_features, precision * along, by_precision
 
 
 def add_sums(first: Sums, second: Sums) -> Sums:

@@ -25,7 +25,9 @@ def save(
         state.update({name: tensor.clone() for name, tensor in named.items()})
 
 
-def load(strategy: "OVCVariationalStrategy", state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def load(
+    strategy: "OVCVariationalStrategy", state: dict[str, Tensor], prefix: str, *_: Any
+) -> None:
     """Take the exact rows, and make room for a checkpoint of another size or distribution."""
     points = state.get(f"{prefix}inducing_points")
     if points is None:  # a partial load that leaves the strategy alone

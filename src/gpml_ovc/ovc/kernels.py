@@ -10,14 +10,14 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from gpytorch import kernels
 from linear_operator import to_dense
 from torch import Tensor
 
-from .linalg import inner
+from .stationary import Stationary
 
 
 class KernelFunction(Protocol):
@@ -55,80 +55,10 @@ def as_function(
     elif kind in (kernels.RBFKernel, kernels.MaternKernel):
         nu = getattr(kernel, "nu", math.inf)
         stretch = math.sqrt(0.5 if nu == math.inf else 2 * nu)
-        function = _Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
+        function = Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
     else:
         function = _Module(kernel, dtype, scale, bool(kernel.batch_shape))
     return function if columns is None else _OnColumns(function, columns)
-
-
-@dataclass(frozen=True)
-class _Stationary:
-    nu: float  # Matérn smoothness; infinite for RBF
-    inverse_lengthscale: Tensor
-    variance: Tensor
-
-    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if b.dim() == 2 and a.dim() > 2:
-            return self(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
-        # Centring keeps the digits of large inputs, such as Unix seconds.
-        centre = b[..., :1, :].detach() if b.shape[-2] else 0.0
-        a, b = (a - centre) * self.inverse_lengthscale, (b - centre) * self.inverse_lengthscale
-        if self.nu == 0.5:
-            distance = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
-            return _exp_negative(distance) * self.variance
-        squared = _squared_distance(a, b)
-        if self.nu == math.inf:
-            return _exp_negative(squared) * self.variance
-        if squared.requires_grad:
-            return _Matern.apply(squared, self.nu) * self.variance
-        return _matern(squared, self.nu, slope=False)[0] * self.variance
-
-    def diagonal(self, a: Tensor) -> Tensor:
-        return self.variance.expand(a.shape[:-1])
-
-
-def _squared_distance(a: Tensor, b: Tensor) -> Tensor:
-    # Differences are exact. The expansion below is faster for many rows in several dimensions.
-    if a.shape[-1] == 1:
-        return (a - b.mT).square()
-    if a.numel() * b.shape[-2] <= 8192:
-        return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1)
-    # ‖a - b‖² = [a, ‖a‖², 1] · [-2b, 1, ‖b‖²]
-    norm_a, norm_b = (a * a).sum(-1, keepdim=True), (b * b).sum(-1, keepdim=True)
-    left = torch.cat([a, norm_a, torch.ones_like(norm_a)], dim=-1)
-    return inner(left, torch.cat([-2 * b, torch.ones_like(norm_b), norm_b], dim=-1))
-
-
-def _exp_negative(x: Tensor) -> Tensor:
-    return x.neg().exp_()
-
-
-def _matern(squared: Tensor, nu: float, slope: bool) -> tuple[Tensor, Tensor]:
-    """The Matérn 3/2 or 5/2 correlation at r² and, if asked, its derivative in r²."""
-    r = squared.clamp_min(1e-60).sqrt()
-    decay = _exp_negative(r)
-    linear = torch.addcmul(decay, decay, r)  # (1 + r) e⁻ʳ
-    if nu == 1.5:
-        return linear, decay * -0.5 if slope else decay
-    return torch.addcmul(linear, decay, squared, value=1 / 3), linear / -6 if slope else decay
-
-
-class _Matern(torch.autograd.Function):
-    """Differentiates in r² directly: one product, and no singular square root at r = 0."""
-
-    @staticmethod
-    def forward(ctx: Any, squared: Tensor, nu: float) -> Tensor:
-        value, slope = _matern(squared, nu, slope=True)
-        ctx.save_for_backward(squared, slope)
-        ctx.nu = nu
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        squared, slope = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative is wanted
-            slope = _matern(squared, ctx.nu, slope=True)[1]
-        return gradients[0] * slope, None
 
 
 @dataclass(frozen=True)
@@ -192,4 +122,4 @@ def is_smooth_stationary(function: KernelFunction) -> bool:
         return all(map(is_smooth_stationary, function.parts))
     if isinstance(function, _OnColumns):
         return is_smooth_stationary(function.function)
-    return isinstance(function, _Stationary)
+    return isinstance(function, Stationary)

@@ -5,6 +5,7 @@ Features are stored one row per point, so triangular solves act on rows.
 
 from contextlib import AbstractContextManager
 from functools import cache
+from typing import Any
 
 import torch
 from linear_operator.utils.errors import NotPSDError
@@ -52,12 +53,12 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor:
 
 def whiten(rows: Tensor, lower: Tensor) -> Tensor:
     """Map each row r to L⁻¹ r."""
-    return _solve_rows(rows, lower.mT, upper=True)
+    return _solve_rows(rows, lower, upper=False)
 
 
 def unwhiten_dual(rows: Tensor, lower: Tensor) -> Tensor:
     """Map each row r to L⁻ᵀ r. After `whiten`, that completes a solve with L Lᵀ."""
-    return _solve_rows(rows, lower, upper=False)
+    return _solve_rows(rows, lower.mT, upper=True)
 
 
 def _solve_rows(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
@@ -66,7 +67,8 @@ def _solve_rows(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
         return _solve_rows(flat, triangle, upper).reshape(rows.shape)
     if triangle.shape[-1] == 1:
         return rows / triangle
-    return torch.linalg.solve_triangular(triangle, rows, upper=upper, left=False)
+    # Solving from the left keeps the rows contiguous, which later products need to be fast.
+    return torch.linalg.solve_triangular(triangle, rows.mT, upper=upper).mT
 
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
@@ -79,6 +81,24 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
 def dot(rows: Tensor, vector: Tensor) -> Tensor:
     """Inner product of each row with a (batched) vector."""
     return rows @ vector if vector.dim() == 1 else inner(rows, vector.unsqueeze(-2)).squeeze(-1)
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Each row's inner product with itself, without a temporary of the rows' size."""
+    if rows.requires_grad and torch.is_grad_enabled():
+        return _SquaredNorms.apply(rows)
+    return torch.linalg.vector_norm(rows, dim=-1).square_()
+
+
+class _SquaredNorms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return squared_norms(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * gradients[0]).unsqueeze(-1)
 
 
 def eye_like(matrix: Tensor) -> Tensor:

@@ -4,10 +4,13 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
-from .linalg import serial_blas
+from .linalg import JITTER, eye_like, serial_blas
 
 MARGIN = 3.0
 """A newcomer's residual variance must be this many times an incumbent's. The paper's rule is 1."""
+
+HORIZON = 32.0
+"""How far the newest rows' distribution is expected to last, in typical usages of one point."""
 
 
 def select_pivots(
@@ -37,6 +40,47 @@ def select_pivots(
     with serial_blas():
         pivots = dpstrf(weighted.T, tol=0.0, lower=1, overwrite_a=1)[1]
     return torch.as_tensor(pivots[:count] - 1, dtype=torch.long, device=covariance.device)
+
+
+def usage_weights(
+    lower: Tensor,
+    root: Tensor,
+    features: Tensor,
+    covariance: Tensor,
+    precision: Tensor,
+    margin: float = MARGIN,
+) -> Tensor:
+    """Weights that make a residual variance count for as many rows as depend on it.
+
+    Unweighted pivots chase outliers, which have much variance and explain nothing else, and drop
+    well-placed points for them. An incumbent's usage is Σ a(x)² / σ² over all rows, where
+    a(x) = K_uu⁻¹ k(Z, x) interpolates f(x) from u: times its residual variance, that is what the
+    bound's trace term loses without it. A newcomer's usage is the same sum over the new rows,
+    extrapolated to the rows yet to come, and no more than a typical incumbent's priority.
+
+    Args:
+        lower: L.
+        root: W, the root of q(v).
+        features: The `n x M` features of the new rows.
+        covariance: Their `n x n` kernel matrix.
+        precision: Their 1 / σ².
+        margin: That of `select_pivots`.
+
+    Returns:
+        `M + n` weights, for the incumbents and then the new rows.
+    """
+    # diag(L⁻ᵀ C̃ L⁻¹), with C̃ = (W Wᵀ)⁻¹ - I
+    inverse = torch.linalg.solve_triangular(lower, eye_like(lower), upper=False)
+    past = torch.linalg.solve(root, inverse).square().sum(0) - inverse.square().sum(0)
+    incumbents = past.clamp_min(0) + precision @ (features @ inverse).square()
+    incumbents = incumbents + 1e-3 * precision.median()
+
+    residual = covariance - features @ features.mT
+    variance = torch.maximum(residual.diagonal(), JITTER * covariance.diagonal() + 1e-300)
+    others = precision @ (residual / variance).fill_diagonal_(0).square()
+    typical = incumbents.median()
+    horizon = (HORIZON * typical / precision.sum()).clamp_min(1)
+    return torch.cat([incumbents, (precision + horizon * others).clamp_max(margin * typical)])
 
 
 def sample_priority(index: Tensor) -> Tensor:

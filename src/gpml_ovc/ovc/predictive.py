@@ -39,7 +39,7 @@ class PredictiveNormal(MultivariateNormal):
         batch_shape: tuple[int, ...] = (),
     ) -> "PredictiveNormal":
         """The distribution of f, or with `noise` of y, over at least the given batch shape."""
-        mean = prediction.mean.to(dtype)
+        mean = prediction.mean().to(dtype)
         if batch_shape or (noise is not None and noise.dim() > 1):
             noise_shape = () if noise is None else noise.shape
             mean = mean.expand(torch.broadcast_shapes(mean.shape, (*batch_shape, 1), noise_shape))

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .algebra import extend_cholesky
-from .linalg import add_diagonal, cholesky, dot, inner, unwhiten_dual, whiten
+from .linalg import add_diagonal, cholesky, dot, inner, squared_norms, unwhiten_dual, whiten
 from .prior import Points, Prior, floored
 from .rows import Rows
 from .summary import Summary
@@ -81,7 +81,7 @@ class Process:
         assert last.noise is not None
         prediction = self.at(self.prior.embed_data(rows.x))
         corner, noise = prediction.noisy_root(self.prior.noise(rows))
-        surprise = whiten((rows.y - prediction.mean).unsqueeze(-2), corner)
+        surprise = whiten((rows.y - prediction.mean()).unsqueeze(-2), corner)
         links = zip(last.links, prediction.links(len(earlier)), strict=True)
         grown = Stage.of(
             torch.cat([last.anchors, prediction.points.features]),
@@ -96,17 +96,24 @@ class Process:
         """s_j(x) = k(x, X_j) - Σ_{i<j} s_i(x) Ω_i s_i(X_j)ᵀ for each stage."""
         crosses: list[Tensor] = []
         for stage in self.stages:
-            crosses.append(self.cross(features, crosses, stage.anchors, stage.links))
+            cross = self.prior.kernel(features, stage.anchors)
+            for earlier, link in zip(crosses, stage.links, strict=True):
+                cross = cross - inner(earlier, link)
+            crosses.append(cross)
         return crosses
 
-    def cross(
-        self, features: Tensor, crosses: list[Tensor], anchors: Tensor, links: tuple[Tensor, ...]
-    ) -> Tensor:
-        """The covariance between points with these crosses and anchors with these links."""
-        covariance = self.prior.kernel(features, anchors)
-        for cross, link in zip(crosses, links, strict=True):
-            covariance = covariance - inner(cross, link)
-        return covariance
+    def expand(self, features: Tensor, weights: list[Tensor]) -> Tensor:
+        """Σ_j s_j(x) weights_jᵀ, `... x n x r`, for `... x r x q_j` weights on unbatched stages.
+
+        The links act on the r rows of weights rather than on the n points, which leaves one kernel
+        matrix and one product.
+        """
+        weights = list(weights)
+        for j, stage in reversed(list(enumerate(self.stages))):
+            for i, link in enumerate(stage.links):
+                weights[i] = weights[i] - weights[j] @ link
+        anchors = torch.cat([stage.anchors for stage in self.stages])
+        return inner(self.prior.kernel(features, anchors), torch.cat(weights, dim=-1))
 
 
 class Prediction:
@@ -115,10 +122,13 @@ class Prediction:
     def __init__(self, process: Process, points: Points) -> None:
         self.process, self.points = process, points
         self.crosses = process.crosses(points.features)
-        self.mean = points.mean
-        for stage, cross in zip(process.stages, self.crosses, strict=True):
-            self.mean = self.mean + dot(cross, stage.weights)
         self._factors: list[tuple[Tensor, Tensor | None]] | None = None
+
+    def mean(self) -> Tensor:
+        mean = self.points.mean
+        for stage, cross in zip(self.process.stages, self.crosses, strict=True):
+            mean = mean + dot(cross, stage.weights)
+        return mean
 
     def factors(self) -> list[tuple[Tensor, Tensor | None]]:
         """(A, B) for each stage, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
@@ -134,10 +144,16 @@ class Prediction:
         signed = [pair for A, B in self.factors() for pair in ((-1, A), (1, B))]
         return [(sign, factor) for sign, factor in signed if factor is not None]
 
+    def stacked_factors(self) -> tuple[Tensor, Tensor]:
+        """For unbatched points, signs s and features F whose covariance is k + F diag(s) Fᵀ."""
+        parts = [(1, self.points.features[:, :0]), *self.signed_factors()]
+        signs = torch.cat([factor.new_full(factor.shape[-1:], sign) for sign, factor in parts])
+        return signs, torch.cat([factor for _, factor in parts], dim=-1)
+
     def variance(self) -> Tensor:
         variance = prior = self.process.prior.variance(self.points.features)
         for sign, factor in self.signed_factors():
-            variance = torch.add(variance, torch.linalg.vecdot(factor, factor), alpha=sign)
+            variance = torch.add(variance, squared_norms(factor), alpha=sign)
         return torch.maximum(variance, 1e-16 * prior)  # below this lies only rounding error
 
     def covariance(self) -> Tensor:
@@ -157,10 +173,19 @@ class Prediction:
             links.append(unwhiten_dual(A, stage.lower))
         return tuple(links)
 
-    def covariance_with(self, other: "Prediction") -> Tensor:
-        """The `n x n_other` posterior covariance. Only `other` is solved for: make it the smaller."""
-        features = self.points.features
-        return self.process.cross(features, self.crosses, other.points.features, other.links())
+    def relate(self, points: Points) -> tuple[Tensor, Tensor]:
+        """The mean at n′ other points, and their `n′ x n` covariance with these, in O(n′ n M)."""
+        process = self.process
+        covariance = process.prior.kernel(points.features, self.points.features)
+        if not process.stages:
+            return points.mean, covariance
+        weights = [
+            torch.cat([stage.weights.expand(*link.shape[:-2], 1, -1), link], dim=-2)
+            for stage, link in zip(process.stages, self.links(), strict=True)
+        ]
+        sizes = [1, covariance.shape[-1]]
+        shift, explained = process.expand(points.features, weights).split(sizes, dim=-1)
+        return points.mean + shift.squeeze(-1), covariance - explained
 
     def noisy_root(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The Cholesky factor of the covariance of observations here, and their floored noise."""
@@ -171,6 +196,6 @@ class Prediction:
     def observe(self, y: Tensor, noise: Tensor) -> Process:
         """The process given observations `y` here."""
         lower, noise = self.noisy_root(noise)
-        surprise = whiten((y - self.mean).unsqueeze(-2), lower)
+        surprise = whiten((y - self.mean()).unsqueeze(-2), lower)
         stage = Stage.of(self.points.features, self.links(), lower, surprise, noise=noise)
         return Process(self.process.prior, (*self.process.stages, stage))

@@ -34,7 +34,9 @@ class _Reuse(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         parameters, twice = ctx.saved_tensors, torch.is_grad_enabled()
         with torch.enable_grad():
-            pairs = [(v, g) for v, g in zip(ctx.compute(), gradients, strict=True) if v.requires_grad]
+            pairs = [
+                (v, g) for v, g in zip(ctx.compute(), gradients, strict=True) if v.requires_grad
+            ]
         if not pairs:
             return (None,) * (2 + len(parameters))
         values, weights = zip(*pairs, strict=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any
 
@@ -49,12 +49,17 @@ class Rows:
         return self.x, self.y, self.noise
 
     def named(self, prefix: str) -> dict[str, Tensor]:
-        """The tensors, as entries of a state dict."""
-        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
+        """The tensors, as entries of a state dict. NaN, which equals nothing, is written as -1."""
+        return {
+            prefix + "x": self.x,
+            prefix + "y": self.y,
+            prefix + "noise": self.noise.nan_to_num(-1),
+        }
 
     @classmethod
     def from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> "Rows":
-        return cls(*(tensors[prefix + field.name] for field in fields(cls)))
+        x, y, noise = (tensors[prefix + name] for name in ("x", "y", "noise"))
+        return cls(x, y, noise.masked_fill(noise < 0, math.nan))
 
     @classmethod
     def sequence_from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> tuple["Rows", ...]:

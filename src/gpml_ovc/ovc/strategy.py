@@ -9,7 +9,12 @@ from typing import Any, Self
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, _GaussianLikelihoodBase
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    _GaussianLikelihoodBase,
+)
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import (
     DeltaVariationalDistribution,
@@ -67,6 +72,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         pivot_margin: The factor by which a newcomer must beat an incumbent inducing point.
         num_recent: How many of the newest rows `update` keeps exact while the points may move.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
+        pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
     """
 
     def __init__(
@@ -81,6 +87,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         pivot_margin: float = MARGIN,
         num_recent: int = NUM_RECENT,
         pivot_weights: PivotWeights | None = None,
+        pivot_by_usage: bool = True,
     ) -> None:
         size = len(inducing_points) if inducing_points.dim() == 1 else inducing_points.shape[-2]
         if variational_distribution is None:
@@ -90,7 +97,7 @@ class OVCVariationalStrategy(VariationalStrategy):
             model, inducing_points, variational_distribution, learn_inducing_locations, jitter_val
         )
         move = learn_inducing_locations if move_inducing_points is None else move_inducing_points
-        self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights)
+        self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights, pivot_by_usage)
         self._exact_rows: tuple[Rows, ...] = ()
         self._cache: _Cache | None = None
         # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
@@ -183,8 +190,9 @@ class OVCVariationalStrategy(VariationalStrategy):
             rows = self._as_rows(inputs, targets, likelihood, noise, flat=False)
             require_unbatched(rows, "update")
             if len(rows):
-                stream, folded = self._stream().update(rows, self._policy)
-                self._commit(stream, summary_changed=bool(len(folded)))
+                before = self._stream()
+                after = before.update(rows, self._policy)
+                self._commit(after, summary_changed=after.summary is not before.summary)
         return self
 
     @detached
@@ -238,8 +246,10 @@ class OVCVariationalStrategy(VariationalStrategy):
 
     def _current(self) -> _Cache:
         cache = self._cache
-        if cache is None or not cache.snapshot.matches(self.model) or (
-            cache.process.prior.nugget != self.jitter_val
+        if (
+            cache is None
+            or not cache.snapshot.matches(self.model)
+            or (cache.process.prior.nugget != self.jitter_val)
         ):
             cache = self._cache = self._build_cache()
         return cache
@@ -343,7 +353,11 @@ class OVCVariationalStrategy(VariationalStrategy):
                 "Expected a Gaussian likelihood that knows the noise of new rows, but got "
                 f"{type(likelihood).__name__}. Set model.likelihood, or pass likelihood= or noise=."
             )
-        variance = likelihood.noise_covar(x.to(points.dtype)).diagonal(dim1=-2, dim2=-1)
+        if type(likelihood) is GaussianLikelihood:
+            variance = likelihood.noise
+            variance = variance.expand(*variance.shape[:-1], len(rows))
+        else:
+            variance = likelihood.noise_covar(x.to(points.dtype)).diagonal(dim1=-2, dim2=-1)
         return observed(replace(rows, noise=variance.detach().to(torch.float64, copy=True)))
 
     def _cholesky_factor(self, induc_induc_covar: LinearOperator) -> TriangularLinearOperator:

@@ -1,12 +1,14 @@
 """Absorbing a stream at bounded cost: a summary, and the newest rows held exactly beside it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .pivoting import MARGIN, even_sample, select_pivots
+from .linalg import squared_norms, whiten
+from .pivoting import MARGIN, even_sample, select_pivots, usage_weights
+from .prior import floored_for_summary
 from .process import Process
 from .rows import Rows, as_column, reject
 from .summary import Summary
@@ -29,6 +31,8 @@ class Policy:
             folded into the summary once there are twice as many, so the O(M³) cost of a change is
             paid at most once in `num_recent` rows.
         weights: Steers the choice, for example toward good values.
+        by_usage: Whether residual variances are weighted by the rows that depend on them. Without
+            that, a margin of 1 and no recent rows, the rule is the published one.
     """
 
     budget: int
@@ -36,6 +40,7 @@ class Policy:
     margin: float = MARGIN
     num_recent: int = NUM_RECENT
     weights: PivotWeights | None = None
+    by_usage: bool = True
 
     def __post_init__(self) -> None:
         if self.budget < 1 or not 1 <= self.margin < 1e12 or self.num_recent < 0:
@@ -77,12 +82,15 @@ class Stream:
         count = max(len(held) - num_recent, vacancies)
         return held[:count], held[count:]
 
-    def update(self, rows: Rows, policy: Policy) -> tuple["Stream", Rows]:
-        """The stream after these rows, and the rows that it folded into its summary."""
+    def holding(self, rows: Rows, recent: Rows) -> "Stream":
+        """The stream after new rows of which `split` found none due, leaving `recent`."""
+        return Stream(self.summary, recent, self.blank, self.process.append(rows))
+
+    def update(self, rows: Rows, policy: Policy) -> "Stream":
         due, recent = self.split(rows, policy)
         if not len(due):
-            return replace(self, recent=recent, process=self.process.append(rows)), due
-        return Stream.of(fold(self.summary, due, policy), recent, blank=False), due
+            return self.holding(rows, recent)
+        return Stream.of(fold(self.summary, due, policy), recent, blank=False)
 
 
 def fold(summary: Summary, rows: Rows, policy: Policy) -> Summary:
@@ -98,18 +106,29 @@ def elect(summary: Summary, rows: Rows, policy: Policy) -> tuple[Tensor, Tensor]
     if not policy.move and size >= policy.budget:
         return None
     # A sample bounds the cost, and resists the outliers that greedy pivots would chase.
-    rows = rows[even_sample(len(rows), max(2 * policy.budget, 1024), rows.x.device)]
-    features = prior.embed_data(rows.x).features
-    features = torch.cat([basis.points.features, features]) if size else features
-    weights = None
+    total, most = len(rows), max(2 * policy.budget, 1024)
+    rows = rows[even_sample(total, most, rows.x.device)] if total > most else rows
+    points = prior.embed_data(rows.x)
+    features = torch.cat([basis.points.features, points.features]) if size else points.features
+    covariance = prior.inducing_covariance(features)
+
+    weights = covariance.new_ones(len(covariance))
+    if policy.by_usage and size:
+        block = covariance[size:, size:]
+        whitened = whiten(covariance[size:, :size], basis.lower)
+        unexplained = (block.diagonal() - squared_norms(whitened)).clamp_min(0)
+        noise = floored_for_summary(prior.noise(rows), block.diagonal(), unexplained)
+        precision = total / len(rows) / noise
+        root = summary.moments.root
+        weights = usage_weights(basis.lower, root, whitened, block, precision, policy.margin)
     if policy.weights is not None:
         candidates = torch.cat([basis.inputs, rows.x])
-        weights = policy.weights(candidates, torch.cat([summary.values(), rows.y]))
-        weights = as_column(weights, "the pivot weights", candidates)
-        wrong = ~(weights.isfinite() & (weights >= 0) & weights.any())
+        steering = policy.weights(candidates, torch.cat([summary.values(), rows.y]))
+        steering = as_column(steering, "the pivot weights", candidates)
+        wrong = ~(steering.isfinite() & (steering >= 0) & steering.any())
         expected = "finite, non-negative and not all zero"
-        reject(wrong, "the pivot weights", expected, weights, "Try a softplus of the values.")
-    covariance = prior.inducing_covariance(features)
+        reject(wrong, "the pivot weights", expected, steering, "Try a softplus of the values.")
+        weights = weights * steering
     keep = select_pivots(covariance, policy.budget, size, policy.margin, weights)
     is_new = keep >= size
     newcomers = rows.x[keep[is_new] - size]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import algebra
 from .algebra import Moments
-from .linalg import JITTER, cholesky, dot, inner, whiten
+from .linalg import JITTER, cholesky, dot, inner, squared_norms, whiten
 from .prior import Points, Prior, floored_for_summary
 from .rows import Rows
 
@@ -48,12 +48,15 @@ class Basis:
             points = self.prior.embed_data(chunk.x)
             features = self.features(points)
             variance = self.prior.variance(points.features)
-            unexplained = (variance - torch.linalg.vector_norm(features, dim=-1) ** 2).clamp_min(0)
+            unexplained = (variance - squared_norms(features)).clamp_min(0)
             noise = floored_for_summary(self.prior.noise(chunk), variance, unexplained)
             yield features, chunk.y - points.mean, noise, unexplained
 
     def moved(self, newcomers: Tensor, keep: Tensor) -> tuple["Basis", Tensor]:
         """The basis at `cat([Z, newcomers])[keep]`, and the Q of `algebra.rotate_basis`."""
+        if not len(self):
+            basis = Basis.at(self.prior, newcomers[keep])
+            return basis, algebra.prior_moments(basis.lower).root
         points = self.prior.embed(newcomers)
         below = self.features(points)
         covariance = self.prior.inducing_covariance(points.features)
@@ -99,8 +102,6 @@ class Summary:
 
     def moved(self, newcomers: Tensor, keep: Tensor) -> "Summary":
         """Project c and C onto the inducing points `cat([Z, newcomers])[keep]`."""
-        if not len(self.basis):
-            return Summary.of_nothing(self.basis.prior, newcomers[keep])
         basis, rotation = self.basis.moved(newcomers, keep)
         return Summary(basis, algebra.project(self.moments, rotation))
 

@@ -1,0 +1,74 @@
+"""The exact knowledge gradient over a finite set."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..models.state import State
+from ..ovc.linalg import inner
+from ..ovc.snapshot import detached
+from ..ovc.summary import CHUNK_SIZE
+
+
+def expected_rise(intercepts: Tensor, slopes: Tensor) -> Tensor:
+    """E[max_j (a_j + b_j z)] - max_j a_j for standard normal z, for each row b of `slopes`.
+
+    The maximum is piecewise linear, and each kink at z_k adds Δb_k E[(z - |z_k|)₊] (Frazier et al.,
+    2009). We walk from kink to kink, outward from z = 0, until the normal density is negligible.
+    """
+    total = slopes.new_zeros(len(slopes))
+    for b in (slopes, -slopes):
+        rows = torch.arange(len(b), device=b.device)
+        line = intercepts.argmax().expand(len(b), 1)
+        while len(rows):
+            steeper = (b - b.gather(1, line)).clamp_min_(0)
+            # A line overtakes ours at z = gap / steeper; the first to do so has the largest 1 / z.
+            gap = (intercepts[line] - intercepts).clamp_min_(1e-150)
+            inverse, line = (steeper / gap).max(dim=1, keepdim=True)
+            z = inverse.squeeze(1).reciprocal().clamp_max(40)
+            tail = (-z.square() / 2).exp() / math.sqrt(2 * math.pi) - z * torch.special.ndtr(-z)
+            total[rows] += steeper.gather(1, line).squeeze(1) * tail.clamp_min(0)
+            going = (z < 8).nonzero().squeeze(1)
+            rows, b, line = rows[going], b[going], line[going]
+    return total
+
+
+@detached
+def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) -> Tensor:
+    """The knowledge gradient of `weight * f` at each pool point. The choice includes `others`."""
+    if pool.dim() != 2 or not len(pool):
+        raise ValueError(f"Expected an n x d pool with n > 0, but got shape {tuple(pool.shape)}.")
+    prior, size = state.prior, len(pool)
+    prediction = state.process.at(prior.embed(torch.cat([pool, others.to(pool)])))
+    features, intercepts = prediction.points.features, weight * prediction.mean()
+    noise = prior.noise(state.unseen(pool))
+    scale = weight * (prediction.variance()[:size] + noise).rsqrt()
+    signs, factors = prediction.stacked_factors()
+    gains = []
+    for rows in torch.arange(size, device=pool.device).split(max(CHUNK_SIZE // len(features), 32)):
+        covariance = prior.kernel(features[rows], features) + inner(signs * factors[rows], factors)
+        gains.append(expected_rise(intercepts, covariance.mul_(scale[rows, None])))
+    return torch.cat(gains)
+
+
+@detached
+def believe(state: State, x: Tensor) -> State:
+    """The state after observing the predicted means at `x`: the same mean, and less variance."""
+    mean = state.process.at(state.prior.embed(x)).mean()
+    return state.condition(replace(state.unseen(x), y=mean))
+
+
+def select(
+    state: State, pool: Tensor, others: Tensor, weight: float, q: int
+) -> tuple[Tensor, Tensor]:
+    """The indices and gains of q greedy picks."""
+    if not 1 <= q <= len(pool):
+        raise ValueError(f"Expected q between 1 and the pool's size, {len(pool)}, but got {q}.")
+    indices, gains = pool.new_empty(0, dtype=torch.long), pool.new_empty(0)
+    for _ in range(q):
+        values = expected_gains(believe(state, pool[indices]), pool, others, weight)
+        gain, index = values.index_fill(0, indices, -1.0).max(dim=0, keepdim=True)
+        indices, gains = torch.cat([indices, index]), torch.cat([gains, gain])
+    return indices, gains

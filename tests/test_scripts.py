@@ -1,0 +1,69 @@
+"""The examples, the benchmarks' quick modes and the code in the docs all run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from .cases import data
+
+ROOT = Path(__file__).parent.parent
+BENCHMARKS = [p.stem for p in sorted(ROOT.glob("benchmarks/*.py")) if "__main__" in p.read_text()]
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.filterwarnings("ignore")  # the peers warn
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_benchmark(name, monkeypatch, capsys, device, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--device", str(device)])
+    runpy.run_module(f"benchmarks.{name}", run_name="__main__")
+    assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_documentation(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    torch.set_default_dtype(torch.float32)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL))
+    (tmp_path / "page.py").write_text(code)
+    runpy.run_path("page.py")
+
+
+def test_the_demo_approaches_the_optimum(monkeypatch, capsys):
+    run_example(monkeypatch, "demo.py")
+    assert float(re.findall(r"worth (\S+)", capsys.readouterr().out)[-1]) > 3.7
+
+
+@pytest.fixture
+def table():
+    x, y = (t.cpu() for t in data(200))
+    return pd.DataFrame({"heat": 500 * x[:, 0], "time": x[:, 1], "site": "a", "loss": -y})
+
+
+def test_the_csv_example_chooses_among_blank_rows(table, tmp_path, monkeypatch, capsys):
+    table.loc[200] = [130, 1.0, "a", None]  # the optimum
+    table.loc[201] = [400, 0.0, "a", None]
+    table.to_csv(path := tmp_path / "runs.csv", index=False)
+    options = ["--target", "loss", "--minimise", "--where", "site=a", "--choose", 1]
+    run_example(monkeypatch, "stream_csv.py", path, *options)
+    output = capsys.readouterr().out
+    assert float(re.search(r"more: test RMSE ([\d.]+)", output)[1]) < 0.27
+    assert output.splitlines()[-1].startswith("201")
+
+
+def test_the_csv_example_names_a_bad_cell(table, tmp_path, monkeypatch):
+    table.to_csv(path := tmp_path / "runs.csv", index=False)
+    with pytest.raises(SystemExit, match="column 'site', but row 1 has 'a'"):
+        run_example(monkeypatch, "stream_csv.py", path, "--target", "loss")
