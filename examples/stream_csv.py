@@ -8,6 +8,7 @@ target is blank or, if there are none, among those held back.
 """
 
 import argparse
+import csv
 import sys
 import time
 
@@ -30,14 +31,14 @@ def parse_arguments():
     parser.add_argument("--fit", type=float, default=0.2, help="share of rows to fit on")
     parser.add_argument("--test", type=float, default=0.2, help="share of rows to hold back")
     parser.add_argument("--choose", type=int, default=5, help="how many experiments to choose")
-    parser.add_argument("--sep", default=",", help="the column separator")
+    parser.add_argument("--sep", help="the column separator, if pandas does not recognise it")
     parser.add_argument("--decimal", default=".", help="the decimal mark")
     return parser.parse_args()
 
 
 def read_table(args):
     """The inputs and the targets, indexed by row number from 1."""
-    table = pd.read_csv(args.csv, sep=args.sep, decimal=args.decimal, index_col=False)
+    table = pd.read_csv(args.csv, sep=args.sep, engine="python", decimal=args.decimal, index_col=False)
     table = table.rename(index=lambda i: i + 1, columns=str.strip).dropna(how="all")
     unused = list(args.ignore)
     if args.where:
@@ -114,5 +115,5 @@ def run(args):
 if __name__ == "__main__":
     try:
         run(parse_arguments())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, csv.Error) as error:
         sys.exit(f"error: {error}")

@@ -105,12 +105,17 @@ def test_constant_targets_and_tiny_data_sets(n):
     assert (posterior.variance > 0).all()
 
 
-def test_a_model_that_starts_empty_finds_the_scale_of_its_data():
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_model_that_starts_empty_finds_the_scale_of_its_data(edited):
     x, y = data(60)
     gp = OnlineVariationalGP(x[:0], y[:0])
+    if edited:
+        gp.likelihood.noise = 0.02
+        gp = gp.condition_on_observations(1e3 * x[:1], 1e5 + 50 * y[:1])
     for row, target in zip(1e3 * x, 1e5 + 50 * y, strict=True):
         gp.update(row, target)
     assert error(gp, 1e3 * rand(50, 2), lambda x: 1e5 + 50 * signal(x / 1e3)) < 50 * 0.3
+    assert not edited or gp.likelihood.noise.item() == pytest.approx(0.02)
 
 
 def test_a_refit_after_rows_have_left_the_memory_loses_none_of_them():

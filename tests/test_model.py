@@ -453,3 +453,32 @@ def test_zero_variances_are_floored_and_do_not_swamp_other_rows(budget):
     gp = OnlineVariationalGP(x, y, noise, inducing_points=budget).fit().update(x[:2], y[:2], 0)
     assert (gp.posterior(test).mean[:, 0] - signal(test)).square().mean().sqrt() < 0.06
     assert_close(gp.posterior(x[:2]).mean[:, 0], y[:2], atol=1e-3, rtol=0)
+
+
+def test_gpytorchs_idioms_are_right_or_refused():
+    gp, test = streamed(), rand(300, 2)
+    for x in (test[:4], test):
+        assert_moments(gp.likelihood(gp(x)), gp.posterior(x, observation_noise=True))
+    with pytest.raises(RuntimeError, match=r"Call fit\(\)"):
+        gp.train()(test)
+
+
+def test_edits_to_plain_attributes_and_known_noise_take_effect():
+    (x, y), test = data(20), rand(4, 2)
+    gp = online_gp(x, y, train_Yvar=0.01, likelihood=None)
+    gp.covar_module.base_kernel.nu, gp.likelihood.noise = 0.5, 5 + 0 * y
+    assert_moments(gp.posterior(test), exact(gp, x, y, test, 5.0), 1e-6)
+
+
+def test_a_kernel_that_builds_itself_on_first_use():
+    kernel, test = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RFFKernel(20)), rand(4, 2)
+    gp = OnlineVariationalGP(*data(20), covar_module=kernel).fit(3)
+    assert_moments(copy.deepcopy(gp).posterior(test), gp.posterior(test))
+
+
+def test_float32_covariances_over_many_points_keep_their_small_values():
+    (x, y), test = data(200, d=1, noise=1e-6), rand(300, 1)
+    gp = online_gp(x, y, 1e-6)
+    single, double = (gp.posterior(t).distribution for t in (test.float(), test.float().double()))
+    assert_close(single.covariance_matrix, double.covariance_matrix.float(), atol=1e-12, rtol=1e-5)
+    assert_close(single.rsample(torch.Size([2000])).std(0), single.stddev, atol=0, rtol=0.1)

@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 import torch
 
+from benchmarks import sushi
+
 from .cases import data
 
 ROOT = Path(__file__).parent.parent
@@ -67,3 +69,16 @@ def test_the_csv_example_names_a_bad_cell(table, tmp_path, monkeypatch):
     table.to_csv(path := tmp_path / "runs.csv", index=False)
     with pytest.raises(SystemExit, match="column 'site', but row 1 has 'a'"):
         run_example(monkeypatch, "stream_csv.py", path, "--target", "loss")
+
+
+def test_the_few_shot_example_draws_its_picture(monkeypatch, tmp_path, capsys):
+    run_example(monkeypatch, "few_shot.py", tmp_path / "picture.png")
+    assert "reading: 6" in capsys.readouterr().out
+    assert (tmp_path / "picture.png").stat().st_size > 20_000
+
+
+def test_the_sushi_reader_pairs_each_rating_with_its_sushi(tmp_path):
+    sushi.write_made_up_files(tmp_path, users=1, kinds=3)
+    (tmp_path / "sushi3b.5000.10.score").write_text("-1 4 0\n2 -1 -1\n")
+    ratings = sushi.read_ratings(tmp_path)[["user", "minor group", "score"]]
+    assert ratings.to_numpy().tolist() == [[0, "1", 4], [0, "2", 0], [1, "0", 2]]

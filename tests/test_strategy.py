@@ -365,3 +365,13 @@ def test_a_point_estimate_refuses_updates():
 def test_the_strategy_loads_without_botorch():
     code = "import sys, gpml_ovc; gpml_ovc.OVCVariationalStrategy; exit('botorch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd="src")
+
+
+def test_float32_natural_parameters_lose_nothing_in_a_copy():
+    (x, y), test = data(3000, d=1, noise=1e-4), rand(9, 1).float()
+    model = UserGP(rand(30, 1).float(), NATURAL[0]).eval()
+    model.covar_module.outputscale = 100.0
+    model.variational_strategy.update(x, y, noise=1e-4)
+    restored = UserGP(rand(30, 1).float(), NATURAL[0]).eval()
+    restored.load_state_dict(model.state_dict())
+    assert_close(restored(test).mean, model(test).mean, atol=1e-4, rtol=0)

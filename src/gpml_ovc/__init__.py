@@ -9,10 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .acquisition.knowledge_gradient import qOnlineKnowledgeGradient as qOnlineKnowledgeGradient
+    from .gpml.learner import GPML as GPML
+    from .gpml.inducing import InducingTasks as InducingTasks
+    from .gpml.strategy import InducingTaskStrategy as InducingTaskStrategy
+    from .gpml.kernel import TaskKernel as TaskKernel
+    from .gpml.tasks import Tasks as Tasks
     from .models.online_gp import OnlineVariationalGP as OnlineVariationalGP
     from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
 
 _MODULES = {
+    "GPML": ".gpml.learner",
+    "InducingTasks": ".gpml.inducing",
+    "InducingTaskStrategy": ".gpml.strategy",
+    "TaskKernel": ".gpml.kernel",
+    "Tasks": ".gpml.tasks",
     "OVCVariationalStrategy": ".ovc.strategy",
     "OnlineVariationalGP": ".models.online_gp",
     "qOnlineKnowledgeGradient": ".acquisition.knowledge_gradient",

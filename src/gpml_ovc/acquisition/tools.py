@@ -45,8 +45,8 @@ class Mirror:
 
     def _data(self) -> list[Any]:
         inner = getattr(self.source, "model", self.source)
-        noise = vars(self.source.likelihood.noise_covar).get("noise")
-        return [inner.train_inputs, getattr(inner, "train_targets", None), noise]
+        exact_rows = getattr(getattr(inner, "variational_strategy", None), "_exact_rows", None)
+        return [inner.train_inputs, getattr(inner, "train_targets", None), exact_rows]
 
 
 def standard_normal_draws(sampler: NormalMCSampler, x: Tensor) -> Tensor:

@@ -56,6 +56,7 @@ class StatefulModule(nn.Module):
     _state: State
     _settings: Settings
     _snapshot: Snapshot | None  # None while a conditioned model has no submodules of its own
+    _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
     _like: Tensor  # empty; carries the model's dtype and device
 
     def _current(self) -> State:
@@ -66,9 +67,19 @@ class StatefulModule(nn.Module):
 
     @detached
     def _refresh(self) -> None:
-        self._state = self._state.rebuilt(self._freeze())
-        self._settings = replace(self._settings, provisional=False)
-        self._snapshot = Snapshot(self)
+        state, prior = self._state, self._freeze()
+        old, new = (p.modules for p in (state.prior, prior))
+        if prior.needs_noise and state.prior.needs_noise:
+            noise = new.likelihood.noise_covar.noise
+            if not torch.equal(noise, old.likelihood.noise_covar.noise):
+                state = state.with_noise(noise * prior.noise_unit)
+        self._state, self._snapshot = state.rebuilt(prior), Snapshot(self)
+        # A module that the user has set is no longer ours to rescale.
+        self._default_modules = tuple(
+            name
+            for name in self._default_modules
+            if Snapshot(old.get_submodule(name)).values.equal(Snapshot(new.get_submodule(name)).values)
+        )
 
     def _freeze(self, modules: nn.Module | None = None, nugget: float | None = None) -> ModulePrior:
         frozen = Modules((self if modules is None else modules)._modules).requires_grad_(False)

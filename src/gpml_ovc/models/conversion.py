@@ -8,15 +8,17 @@ import torch
 from botorch.exceptions.errors import UnsupportedError
 from botorch.models import SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.model import Model
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import GridInterpolationKernel, InducingPointKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.variational import VariationalStrategy
 from torch import Tensor
 
 from ..ovc import algebra
 from ..ovc.distribution import read_moments
+from ..ovc.linalg import whiten
 from ..ovc.rows import Rows
 from ..ovc.snapshot import detached
+from ..ovc.strategy import OVCVariationalStrategy
 from ..ovc.stream import Stream
 from ..ovc.summary import Basis, Summary
 from .memory import Archive, Memory
@@ -42,14 +44,17 @@ def obstacle(model: Model) -> str | None:
         return "it has several outputs or a batch shape"
     if not isinstance(model.likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood):
         return f"its likelihood is a {type(model.likelihood).__name__}"
+    try:
+        _raw_inputs(model)
+    except NotImplementedError:
+        return "its input transform cannot be undone"
     if stock is SingleTaskVariationalGP:
         strategy = model.model.variational_strategy
         if not isinstance(strategy, VariationalStrategy):
             return f"its strategy is a {type(strategy).__name__}"
         return None
-    plain = (Kernel.prediction_strategy, ScaleKernel.prediction_strategy)
     for kernel in model.covar_module.modules():
-        if isinstance(kernel, Kernel) and type(kernel).prediction_strategy not in plain:
+        if isinstance(kernel, InducingPointKernel | GridInterpolationKernel):
             return f"its {type(kernel).__name__} has predictive equations of its own"
     return None
 
@@ -73,20 +78,36 @@ def convert(cls: type[Online], model: Model, least_budget: int, options: dict[st
             "input_transform": getattr(model, "input_transform", None),
         }
     )
-    x = inner.train_inputs[0]
+    x, budget = _raw_inputs(model), options.pop("inducing_points", None)
     if is_exact:
-        x = model._original_train_inputs if model._has_transformed_inputs else x
-        options = {"inducing_points": max(len(x), least_budget), **options}
-        gp = cls(x[:0], x[:0, 0], **modules, **options)
+        budget = max(len(x), least_budget) if budget is None else budget
+        gp = cls(x[:0], x[:0, 0], **modules, inducing_points=budget, **options)
         rows = _training_rows(model, x, inner.train_targets, gp._state.prior)
         gp._state = gp._state.update(rows, gp._settings.policy, None)
     else:
         strategy = inner.variational_strategy
-        x, points = (_untransformed(model, t) for t in (x, strategy.inducing_points))
+        points = _untransformed(model, strategy.inducing_points)
+        if budget is not None:
+            raise UnsupportedError(
+                "Expected no inducing_points, as a variational model brings its own. Convert it, "
+                "and then assign to the result's `inducing_points`."
+            )
         gp = cls(x[:0], x[:0, 0], **modules, inducing_points=points, **options)
         gp._state = _variational_state(model, x, points, gp._freeze(nugget=strategy.jitter_val))
     gp._settings = replace(gp._settings, provisional=False)
     return gp
+
+
+def _raw_inputs(model: Model) -> Tensor:
+    (x,) = getattr(model, "model", model).train_inputs
+    if isinstance(model, SingleTaskGP):
+        if not model._has_transformed_inputs:
+            return x
+        original = model._original_train_inputs  # out of date after `set_train_data`
+        transformed = deepcopy(model.input_transform).eval().preprocess_transform(original)
+        if transformed.shape == x.shape and torch.allclose(transformed, x):
+            return original
+    return _untransformed(model, x)
 
 
 def _untransformed(model: Model, x: Tensor) -> Tensor:
@@ -107,25 +128,23 @@ def _variational_state(model: Model, x: Tensor, points: Tensor, prior: ModulePri
     strategy = model.model.variational_strategy
     basis = Basis.at(prior, points.to(torch.float64, copy=True))
     moments = algebra.prior_moments(basis.lower)
-    if strategy.variational_params_initialized:
-        distribution = deepcopy(strategy._variational_distribution)
-        mean, root = read_moments(distribution())
-        if getattr(strategy, "correlation_root", None) is not None:
-            root = root @ strategy.correlation_root.to(root)
-        moments = algebra.Moments(mean, root)
+    if isinstance(strategy, OVCVariationalStrategy):
+        moments = strategy._current().summary.moments
+    elif strategy.variational_params_initialized:
+        moments = read_moments(deepcopy(strategy._variational_distribution)())
 
-    recent, memory = Rows.empty(x), Memory.empty(x)
+    recent, memory, sums = Rows.empty(x), Memory.empty(x), algebra.implied_sums(moments)
     if type(strategy) is VariationalStrategy and hasattr(model.model, "train_targets"):
         memory = memory.add(_training_rows(model, x, model.model.train_targets, prior))
-    else:  # q(u) may know of rows that we cannot see, so it stands in for them in refits
+    if sums.C.trace() > 2 * Archive.empty(basis).absorb(memory.rows).sums.C.sum(0).trace() or not len(memory.rows):
+        # q(u) knows of rows that we cannot see, so it stands in for all of them in refits.
         archive = Archive.empty(basis)
-        archive.sums.c[1], archive.sums.C[1] = algebra.implied_sums(moments)
-        archive.precision[1] = (
-            archive.sums.C[1].trace() / prior.variance(basis.points.features).mean()
-        )
-        memory = replace(memory, archive=archive)
-        for rows in getattr(strategy, "_exact_rows", ()):
-            y, noise = prior.offset + prior.scale * rows.y, prior.noise_unit * rows.noise
-            recent = recent + Rows(_untransformed(model, rows.x).to(y), y, noise)
+        archive.sums.c[1], archive.sums.C[1] = sums
+        constant = whiten(torch.ones_like(sums.c), basis.lower)  # 1 ≈ φᵀ L⁻¹ 1
+        archive.level[1], archive.precision[1] = sums.C @ constant, (constant @ sums.C @ constant).abs()
+        memory = replace(Memory.empty(x), archive=archive)
+    for rows in getattr(strategy, "_exact_rows", ()):
+        y, noise = prior.offset + prior.scale * rows.y, prior.noise_unit * rows.noise
+        recent = recent + Rows(_untransformed(model, rows.x).to(y), y, noise)
     stream = Stream.of(Summary(basis, moments), recent, blank=False)
     return State.of(prior, stream, memory, Tally().add(memory.rows + recent, 0, has_noise=True))

@@ -17,6 +17,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
+from ..ovc.linalg import spread_of
 from .module_prior import Modules, split_outcome_transform
 
 LEAST_NOISE = 1e-6
@@ -41,12 +42,18 @@ class DataScaledPrior(NormalPrior):
 
 def _with_prior(module: Module, attribute: str, mode: float, spread: float) -> Module:
     prior = DataScaledPrior(attribute, mode, spread, getattr(module, attribute).shape)
-    module.register_prior(f"{attribute}_prior", prior, _Getter(attribute))
+    module.register_prior(f"{attribute}_prior", prior, Getter(attribute))
     setattr(module, attribute, torch.tensor(mode))
     return module
 
 
-class _Getter:
+def add_log_normal_prior(module: Module, attribute: str, mode: Tensor, spread: float) -> None:
+    """Give a positive hyperparameter a prior that is normal in its logarithm."""
+    prior = NormalPrior(mode.log(), spread, transform=torch.log)
+    module.register_prior(f"{attribute}_prior", prior, Getter(attribute))
+
+
+class Getter:
     """A closure for `register_prior` that can be pickled and inspected."""
 
     def __init__(self, attribute: str) -> None:
@@ -77,14 +84,6 @@ def default_likelihood() -> GaussianLikelihood:
     likelihood = GaussianLikelihood(noise_constraint=GreaterThan(LEAST_NOISE))
     _with_prior(likelihood.noise_covar, "noise", math.exp(-5), 1.0)
     return likelihood
-
-
-def spread_of(values: Tensor) -> Tensor:
-    """The standard deviation of each column, or its magnitude if it is constant."""
-    magnitude = values.abs().amax(0)
-    deviation = values.std(0, correction=int(len(values) > 1))
-    fallback = torch.where(magnitude > 0, magnitude, 1.0)
-    return torch.where(deviation > 1e-14 * magnitude, deviation, fallback)
 
 
 def input_ranges(features: Tensor, kernel: Kernel) -> Tensor:

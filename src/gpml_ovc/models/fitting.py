@@ -15,7 +15,8 @@ from ..ovc.pivoting import even_sample
 from ..ovc.rows import Rows
 from ..ovc.stream import Policy, elect
 from ..ovc.summary import Summary
-from .defaults import input_ranges, spread_of
+from ..ovc.linalg import spread_of
+from .defaults import input_ranges
 from .module_prior import ModulePrior, Modules
 from .objectives import collapsed_bound, log_evidence, log_hyperprior
 from .optimiser import Coordinate, evaluate, hyperparameter_coordinates, minimise

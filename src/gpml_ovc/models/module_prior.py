@@ -93,8 +93,5 @@ class ModulePrior(Prior):
     def noise(self, rows: Rows) -> Tensor:
         return torch.where(rows.noise.isnan(), self.learnt_noise, rows.noise + self._added_noise)
 
-    def lazy_covariance(self, features: Tensor, dtype: torch.dtype) -> LinearOperator:
-        def evaluate(a: Tensor, b: Tensor) -> Tensor:
-            return self.kernel(a.to(torch.float64), b.to(torch.float64)).to(a.dtype)
-
-        return KernelLinearOperator(features.to(dtype), features.to(dtype), evaluate)
+    def lazy_covariance(self, features: Tensor) -> LinearOperator:
+        return KernelLinearOperator(features, features, self.kernel)

@@ -30,7 +30,7 @@ from ..ovc.rows import ArrayLike, Rows, as_inputs, as_noise, as_rows, observed, 
 from ..ovc.snapshot import Snapshot, detached
 from ..ovc.stream import NUM_RECENT, PivotWeights, Policy
 from ..progress import Progress
-from . import conversion, defaults, fitting, outcomes, paths
+from . import conversion, defaults, fitting, outcomes, paths, storage
 from .base import Settings, StatefulModule
 from .memory import MEMORY_SIZE
 from .module_prior import ModulePrior, Modules, split_outcome_transform
@@ -156,6 +156,9 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
 
     @detached
     def _start(self, rows: Rows, locations: Tensor, has_noise: bool) -> None:
+        # Some kernels, such as RFFKernel, make their buffers when first called.
+        probe = self._freeze(nugget=0.0).embed(torch.cat([rows.x[:1], rows.x.new_ones(1, rows.x.shape[-1])])[:1])
+        self.covar_module(probe.features.to(self._like)).to_dense()
         self._state = State.empty(self._freeze(nugget=0.0), locations)
         self._snapshot = Snapshot(self)
         if not len(rows):
@@ -168,12 +171,13 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         if self._state.prior.needs_noise and has_noise:
             noise = self._state.held_rows().noise / self._state.prior.noise_unit
             self.likelihood.noise_covar.noise = noise.to(self._like)
+            self._restore(storage.pack(self._state), 0.0)
 
     def _absorb_first(
         self, rows: Rows, memory_size: int | None, transformed_noise: Tensor | None = None
     ) -> None:
         """Absorb rows, after scaling the transforms and default modules to all rows so far."""
-        modules, old = Modules(self._modules), self._state
+        modules, old = Modules(self._modules), self._state.settled(self._settings.policy, None)
         rows = outcomes.warp(split_outcome_transform(modules)[0], rows, train=not old.tally.seen)
         known = old.held_rows() + observed(rows)
         if len(known) > 1 or (len(known) and self._settings.provisional):
@@ -249,7 +253,7 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
                 "None. Pass the noise variance of each row."
             )
         settings = self._settings
-        if settings.provisional and not state.conditioned:
+        if settings.provisional:
             self._absorb_first(rows, settings.memory_size)
         else:
             rows = outcomes.warp(state.prior.warps, rows)
@@ -290,9 +294,16 @@ class OnlineVariationalGP(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
 
     def forward(self, X: ArrayLike) -> MultivariateNormal:
         """The latent posterior as a GPyTorch distribution, in the user's units unless warped."""
+        if self.training and torch.is_grad_enabled():
+            raise RuntimeError(
+                "Expected eval mode: predictions carry no gradients to the hyperparameters, so a "
+                "training loop would learn nothing. Call fit() to train, or eval() to predict."
+            )
         state = self._current()
         prediction = state.process.at(state.prior.embed_query(self._as_inputs(X)))
-        return PredictiveNormal.of(prediction, self._result_dtype(X), None, state.batch_shape)
+        normal = PredictiveNormal.of(prediction, self._result_dtype(X), None, state.batch_shape)
+        normal.likelihood_unit = state.prior.noise_unit
+        return normal
 
     def log_predictive(self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike | None = None) -> Tensor:
         """The log density of each target on its own, `... x n`, in the units of `Y`."""

@@ -129,6 +129,23 @@ class State:
             summary = memory.summary(basis) if afresh else summary.absorb(due)
         return State.of(self.prior, Stream.of(summary, recent, blank=False), memory, tally)
 
+    def with_noise(self, noise: Tensor) -> "State":
+        """The state, still to be `rebuilt`, with another noise variance for each row."""
+        rows = self.held_rows()
+        if noise.shape != rows.y.shape or self.memory.archive is not None:
+            raise ValueError(
+                f"Expected the likelihood's new noise to cover all {self.tally.seen} rows seen, and "
+                f"all of them to be held still, but it has {noise.numel()} values and {len(rows)} "
+                "rows are held. Restore it, and give each row's noise to `update`."
+            )
+        rows, count = replace(rows, noise=noise), len(self.memory.rows)
+        return replace(
+            self,
+            stream=replace(self.stream, recent=rows[count:]),
+            memory=replace(self.memory, rows=rows[:count]),
+            tally=replace(self.tally, with_noise=len(rows), total_noise=noise.sum().item()),
+        )
+
     def rebuilt(self, prior: ModulePrior, inducing_points: Tensor | None = None) -> "State":
         """Absorb all rows afresh, under another prior or on other inducing points."""
         inputs = self.basis.inputs if inducing_points is None else inducing_points

@@ -40,13 +40,15 @@ def load(
     saved = {key: state.pop(key).to(device, torch.float64, copy=True) for key in keys}
     strategy._exact_rows = Rows.sequence_from_named(saved, f"{prefix}exact_rows.")
 
-    root = state.get(f"{prefix}correlation_root")
-    strategy.correlation_root = None if root is None else torch.empty_like(root, device=device)
-
     if isinstance(strategy._variational_distribution, OVCVariationalDistribution):
         stem = f"{prefix}_variational_distribution."
         saved = {key[len(stem) :]: state.pop(key) for key in list(state) if key.startswith(stem)}
+        state.pop(f"{prefix}unrounded", None)
         state.update({stem + name: value for name, value in from_stock_parameters(saved).items()})
+
+    for name in ("correlation_root", "unrounded"):
+        value = state.get(prefix + name)
+        setattr(strategy, name, None if value is None else torch.empty_like(value, device=device))
 
 
 def resize(strategy: "OVCVariationalStrategy", size: int) -> None:

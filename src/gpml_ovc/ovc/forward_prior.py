@@ -47,7 +47,7 @@ class ForwardPrior(Prior):
         # Copies, as either could be a view of a parameter that is later edited in place.
         return Points(*(t.to(torch.float64, copy=True) for t in (features, output.mean)))
 
-    def lazy_covariance(self, features: Tensor, dtype: torch.dtype) -> LinearOperator:
+    def lazy_covariance(self, features: Tensor) -> LinearOperator:
         if self.kernel_module is None:
             return self._forward(features).lazy_covariance_matrix
         features = features.to(self.feature_dtype)

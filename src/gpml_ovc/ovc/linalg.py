@@ -118,6 +118,14 @@ def diagonal_signs(matrix: Tensor) -> Tensor:
     return torch.ones_like(diagonal).copysign(diagonal)
 
 
+def spread_of(values: Tensor) -> Tensor:
+    """The standard deviation of each column, or its magnitude if it is constant."""
+    magnitude = values.abs().amax(0)
+    deviation = values.std(0, correction=int(len(values) > 1))
+    fallback = torch.where(magnitude > 0, magnitude, 1.0)
+    return torch.where(deviation > 1e-14 * magnitude, deviation, fallback)
+
+
 def serial_blas() -> AbstractContextManager[object]:
     """Keep SciPy's BLAS on one thread. Its idle threads spin, and slow torch down tenfold."""
     return _openblas().limit(limits=1)

@@ -1,6 +1,7 @@
 """A `Prediction` as a GPyTorch distribution."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -29,6 +30,8 @@ class PredictiveNormal(MultivariateNormal):
     """
 
     _prediction: Prediction | None = None  # None in copies that GPyTorch builds from our moments
+    likelihood_unit: Tensor | None = None
+    """If set, noise that a likelihood adds is in these units: `gp.likelihood(gp(x))` is then right."""
 
     @classmethod
     def of(
@@ -70,33 +73,77 @@ class PredictiveNormal(MultivariateNormal):
     @cached_property
     def _covar(self) -> LinearOperator:
         assert self._prediction is not None
-        size, dtype = self.loc.shape[-1], self.loc.dtype
-        shape = (*self.loc.shape, size)
+        size = self.loc.shape[-1]
         with torch.set_grad_enabled(self._grad_enabled):
             if size <= LARGEST_DENSE:
-                covariance = self._prediction.covariance()
-                if self._noise is not None:
-                    covariance = add_diagonal(covariance, self._noise)
-                return _DenseCovariance(covariance.to(dtype).expand(shape))
-            prior, features = self._prediction.process.prior, self._prediction.points.features
-            diagonal = features.new_zeros(size) + prior.nugget
-            diagonal = diagonal if self._noise is None else diagonal + self._noise
-            terms = [prior.lazy_covariance(features, dtype), DiagLinearOperator(diagonal.to(dtype))]
-            for sign, factor in self._prediction.signed_factors():
-                factor = factor.to(dtype)
-                terms.append(MatmulLinearOperator(factor, sign * factor.mT))
-            return _LazyCovariance(*(term.expand(shape) for term in terms))
+                dense = self._prediction.covariance()
+                dense = dense if self._noise is None else add_diagonal(dense, self._noise)
+                covariance = _DenseCovariance(dense.to(self.loc.dtype).expand(*self.loc.shape, size))
+            else:
+                covariance = _LazyCovariance(self._lazy_sum(self._prediction), result_dtype=self.loc.dtype)
+        covariance.likelihood_unit = self.likelihood_unit
+        return covariance
+
+    def _lazy_sum(self, prediction: Prediction) -> LinearOperator:
+        prior, features = prediction.process.prior, prediction.points.features
+        kernel, size = prior.lazy_covariance(features), self.loc.shape[-1]
+        diagonal = features.new_zeros(size) + prior.nugget
+        diagonal = diagonal if self._noise is None else diagonal + self._noise
+        terms = [kernel, DiagLinearOperator(diagonal.to(kernel.dtype))]
+        for sign, factor in prediction.signed_factors():
+            factor = factor.to(kernel.dtype)
+            terms.append(MatmulLinearOperator(factor, sign * factor.mT))
+        return SumLinearOperator(*(term.expand(*self.loc.shape, size) for term in terms))
 
 
-class _RelativeJitter(LinearOperator):
+class _Covariance(LinearOperator):
+    likelihood_unit: Tensor | None = None
+
     def _cholesky(self, upper: bool = False) -> LinearOperator:
         lower = cholesky(self.to_dense())
         return TriangularLinearOperator(lower.mT if upper else lower, upper=upper)
 
+    def __add__(self, other: Any) -> LinearOperator:
+        if self.likelihood_unit is not None and isinstance(other, DiagLinearOperator):
+            other = DiagLinearOperator(other.diagonal() * self.likelihood_unit)
+        return super().__add__(other)
 
-class _DenseCovariance(_RelativeJitter, DenseLinearOperator):
+
+class _DenseCovariance(_Covariance, DenseLinearOperator):
     pass
 
 
-class _LazyCovariance(_RelativeJitter, SumLinearOperator):
-    pass
+class _LazyCovariance(_Covariance):
+    """Rounds an operator to `result_dtype` only after its terms have cancelled."""
+
+    def __init__(self, precise: LinearOperator, result_dtype: torch.dtype) -> None:
+        super().__init__(precise, result_dtype=result_dtype)
+        self.precise, self.result_dtype = precise, result_dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result_dtype
+
+    def _like(self, precise: LinearOperator) -> "_LazyCovariance":
+        return _LazyCovariance(precise, self.result_dtype)
+
+    def _size(self) -> torch.Size:
+        return self.precise.shape
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.precise._matmul(rhs.to(self.precise.dtype)).to(rhs.dtype)
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self._like(self.precise.mT)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        return self._like(self.precise._expand_batch(batch_shape))
+
+    def _getitem(self, *indices: Any) -> LinearOperator:
+        return self._like(self.precise._getitem(*indices))
+
+    def _diagonal(self) -> Tensor:
+        return self.precise._diagonal().to(self.result_dtype)
+
+    def to_dense(self) -> Tensor:
+        return self.precise.to_dense().to(self.result_dtype)

@@ -34,7 +34,7 @@ class Prior(ABC):
         """Apply any transform or feature map, and the mean function."""
 
     @abstractmethod
-    def lazy_covariance(self, features: Tensor, dtype: torch.dtype) -> LinearOperator:
+    def lazy_covariance(self, features: Tensor) -> LinearOperator:
         """The kernel matrix, unevaluated and without the nugget."""
 
     def embed_data(self, x: Tensor) -> Points:

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Snapshot:
-    """The submodules of a module and the values of their tensors, hyperpriors aside.
+    """The submodules of a module and the values of their tensors and plain attributes.
 
     Values have to be compared: `kernel.lengthscale = 0.3` changes neither a parameter's version
     counter nor its address.
@@ -21,13 +21,23 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         self.modules, tensors = _contents(module)
-        self.values = _flatten(tensors)
+        attributes = [
+            (vars(owner), name, value)
+            for owner in self.modules
+            for name, value in vars(owner).items()
+            if not name.startswith(("_", "train"))
+        ]
+        self.numbers = [entry for entry in attributes if isinstance(entry[2], int | float | str)]
+        self.loose = [entry for entry in attributes if isinstance(entry[2], Tensor)]
+        self.values = _flatten(tensors + [tensor for *_, tensor in self.loose])
 
     def matches(self, module: nn.Module) -> bool:
         modules, tensors = _contents(module)
-        if modules != self.modules:
+        if modules != self.modules or any(
+            contents.get(name) is not value for contents, name, value in self.numbers + self.loose
+        ):
             return False
-        values = _flatten(tensors)
+        values = _flatten(tensors + [tensor for *_, tensor in self.loose])
         same_kind = values.dtype == self.values.dtype and values.device == self.values.device
         return same_kind and torch.equal(values, self.values)
 

@@ -19,6 +19,7 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import (
     DeltaVariationalDistribution,
     MeanFieldVariationalDistribution,
+    NaturalVariationalDistribution,
     VariationalStrategy,
     _VariationalDistribution,
 )
@@ -102,6 +103,8 @@ class OVCVariationalStrategy(VariationalStrategy):
         self._cache: _Cache | None = None
         # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
         self.register_buffer("correlation_root", None)
+        # What float32 natural parameters cannot: W and m, above the vector that was written.
+        self.register_buffer("unrounded", None)
         self.register_state_dict_post_hook(checkpoint.save)
         self.register_load_state_dict_pre_hook(checkpoint.load)
 
@@ -226,7 +229,10 @@ class OVCVariationalStrategy(VariationalStrategy):
         return ForwardPrior(self.model, self.inducing_points, self.jitter_val)
 
     def _read_moments(self) -> algebra.Moments:
-        mean, root = read_moments(self._variational_distribution())
+        distribution, unrounded = self._variational_distribution, self.unrounded
+        if unrounded is not None and torch.equal(unrounded[-1], distribution.natural_vec):
+            return algebra.Moments(unrounded[-2].double(), unrounded[:-2].double())
+        mean, root = read_moments(distribution())
         if self.correlation_root is not None:
             root = root @ self.correlation_root.to(root)
         return algebra.Moments(mean, root)
@@ -312,9 +318,13 @@ class OVCVariationalStrategy(VariationalStrategy):
     def _commit(self, stream: Stream, summary_changed: bool) -> None:
         """Write a stream's state into the parameters and buffers."""
         if summary_changed:
-            lower = write_moments(self._variational_distribution, stream.summary.moments)
-            if isinstance(self._variational_distribution, MeanFieldVariationalDistribution):
+            distribution = self._variational_distribution
+            lower = write_moments(distribution, stream.summary.moments)
+            if isinstance(distribution, MeanFieldVariationalDistribution):
                 self.correlation_root = lower / lower.norm(dim=-1, keepdim=True)
+            elif isinstance(distribution, NaturalVariationalDistribution) and distribution.dtype != torch.float64:
+                vectors = torch.stack([stream.summary.moments.mean, distribution.natural_vec])
+                self.unrounded = torch.cat([lower, vectors]).to(distribution.dtype)
             self.inducing_points.copy_(stream.summary.basis.inputs)
             self.variational_params_initialized.fill_(not stream.blank)
             self._memoize_cache = {}

@@ -1,0 +1,93 @@
+"""One second-order meta-step on 32 five-shot tasks, with a 40-40 ReLU network in float32."""
+
+import torch
+from torch import nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.functional import mse_loss
+
+from gpml_ovc import GPML, Tasks
+from gpml_ovc.gpml.episodes import Episodes
+from gpml_ovc.gpml.tasks import TaskBatch
+from gpml_ovc.gpml.training import make_step
+
+from .common import median_seconds, options, show
+from .task_families import cosine
+
+TASKS, SHOTS, RATE = 32, 5, 0.01
+
+
+def network(device):
+    layers = nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 1)
+    return nn.Sequential(*layers).to(device, torch.float32)
+
+
+def maml_with_higher(x, y):
+    import higher
+
+    model = network(x.device)
+    inner, outer = torch.optim.SGD(model.parameters(), RATE), torch.optim.Adam(model.parameters())
+
+    def step():
+        outer.zero_grad()
+        for inputs, targets in zip(x, y, strict=True):
+            with higher.innerloop_ctx(model, inner, copy_initial_weights=False) as (copy, descent):
+                descent.step(mse_loss(copy(inputs[:SHOTS]), targets[:SHOTS]))
+                (mse_loss(copy(inputs[SHOTS:]), targets[SHOTS:]) / TASKS).backward()
+        outer.step()
+
+    return step
+
+
+def maml_with_torch_func(x, y):
+    model = network(x.device)
+    weights, outer = dict(model.named_parameters()), torch.optim.Adam(model.parameters())
+
+    def loss(weights, inputs, targets):
+        return mse_loss(functional_call(model, weights, inputs), targets)
+
+    def query_loss(inputs, targets):
+        slopes = grad(loss)(weights, inputs[:SHOTS], targets[:SHOTS])
+        adapted = {name: weights[name] - RATE * slopes[name] for name in weights}
+        return loss(adapted, inputs[SHOTS:], targets[SHOTS:])
+
+    def step():
+        outer.zero_grad()
+        vmap(query_loss)(x, y).mean().backward()
+        outer.step()
+
+    return step
+
+
+def gpml(x, y, **settings):
+    tasks = Tasks.from_pairs(zip(x, y, strict=True))
+    model = GPML(network(x.device), **settings).fit(tasks, SHOTS, steps=1).model
+    support, query = (TaskBatch.of(*pair) for pair in zip(x.chunk(2, 1), y.chunk(2, 1), strict=True))
+    episodes, step = Episodes(support, query, x.new_ones(TASKS, dtype=torch.bool)), make_step(model, 1.0)
+    return lambda: step(episodes, 1e-3)
+
+
+def main():
+    args = options(__doc__)
+    x, y = (tensor.to(args.device, torch.float32) for tensor in cosine(TASKS, 2 * SHOTS))
+    steps = {
+        "MAML, torch.func": maml_with_torch_func(x, y),
+        "MAML, ours": gpml(x, y, num_inducing_tasks=0, residual=False),
+        "GPML, 8 inducing tasks": gpml(x, y, num_inducing_tasks=8, residual=False),
+        "GPML, 16": gpml(x, y, residual=False),
+        "GPML, 16, residual GP": gpml(x, y),
+    }
+    try:
+        steps["MAML, higher"] = maml_with_higher(x, y)
+    except ImportError:
+        print("higher is not installed, so its row is missing.")
+    ms = {name: 1e3 * median_seconds(step, 0 if args.quick else 2) for name, step in steps.items()}
+    slow, fast = ms.get("MAML, higher", float("nan")), ms["MAML, torch.func"]
+    rows = [
+        {"method": name, "ms": time, "higher / this": slow / time, "this / torch.func": time / fast}
+        for name, time in ms.items()
+    ]
+    show("One meta-step", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Learning a prior from past tasks. Only `GPML.adapt` needs botorch."""

@@ -1,0 +1,131 @@
+"""Turning data-frame columns into numbers, the same way at training and at prediction."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Encoding = dict[str, Any]
+"""Plain data, so that it can be saved: the task column, the targets, and a recipe per input."""
+
+_DAY = 86_400.0
+_CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
+
+
+def learn_encoding(
+    frame: "pd.DataFrame", task: str, x: Sequence[str], y: Sequence[str]
+) -> Encoding:
+    """Numbers stay, dates become seconds plus the cycles that they span, and text becomes one-hot."""
+    require_columns(frame, [task, *x, *y])
+    recipes: list[dict[str, Any]] = []
+    for name in x:
+        column = frame[name].dropna()
+        if column.dtype.kind in "biuf":
+            recipes.append({"name": name, "kind": "number"})
+        elif (seconds := _seconds(column)) is not None and len(seconds):
+            times = np.unique(seconds)
+            span, step = times[-1] - times[0], np.diff(times).min(initial=np.inf)
+            cycles = [period for period in _CYCLES if 2 * step <= period <= span]
+            recipes.append({"name": name, "kind": "date", "cycles": cycles})
+        else:
+            levels = sorted(set(map(str, column.astype(str))))
+            recipes.append({"name": name, "kind": "category", "levels": levels})
+    return {"task": task, "inputs": recipes, "targets": list(y)}
+
+
+def encode_inputs(frame: "pd.DataFrame", encoding: Encoding) -> np.ndarray:
+    """The `n x d` inputs."""
+    require_columns(frame, [recipe["name"] for recipe in encoding["inputs"]])
+    blocks = []
+    for recipe in encoding["inputs"]:
+        column = frame[recipe["name"]]
+        reject_rows(column, column.isna(), "a value", "Drop or fill that row.")
+        if recipe["kind"] == "number":
+            blocks.append(_numbers(column)[:, None])
+        elif recipe["kind"] == "date":
+            if (seconds := _seconds(column)) is None:
+                remedy = "Convert it with pandas.to_datetime."
+                reject_rows(column, column.notna(), "dates, as in training", remedy)
+            assert seconds is not None
+            angles = 2 * np.pi * seconds[:, None] / np.array(recipe["cycles"])
+            blocks += [seconds[:, None], np.sin(angles), np.cos(angles)]
+        else:
+            text, levels = column.astype(str), recipe["levels"]
+            expected = f"one of the {len(levels)} categories seen in training, such as {levels[:3]}"
+            remedy = "If it holds dates or numbers, convert it before training."
+            reject_rows(column, ~text.isin(levels), expected, remedy)
+            blocks.append(text.to_numpy(object)[:, None] == np.array(levels, dtype=object))
+    return np.concatenate(blocks, axis=1, dtype=np.float64)
+
+
+def encode_targets(frame: "pd.DataFrame", encoding: Encoding) -> np.ndarray:
+    """The `n x m` targets, with NaN where one is missing."""
+    require_columns(frame, encoding["targets"])
+    return np.stack([_numbers(frame[name]) for name in encoding["targets"]], axis=1)
+
+
+def time_order(frame: "pd.DataFrame", encoding: Encoding, column: str | None) -> np.ndarray:
+    """Row positions sorted by `column`, else by the first date input, else as they stand."""
+    dates = [recipe["name"] for recipe in encoding["inputs"] if recipe["kind"] == "date"]
+    if column is None and not dates:
+        return np.arange(len(frame))
+    require_columns(frame, [column or dates[0]])
+    return np.argsort(frame[column or dates[0]].to_numpy(), kind="stable")
+
+
+def match_tasks(
+    support: "pd.DataFrame", query: "pd.DataFrame", task: str
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The positions of the support rows and the query rows of each task that is asked about."""
+    for frame in (support, query):
+        if task in frame:
+            reject_rows(frame[task], frame[task].isna(), "a task", "Drop or fill that row.")
+    if task in support and task in query:
+        seen, asked = (frame.groupby(task, observed=True).indices for frame in (support, query))
+        return [(seen.get(name, np.arange(0)), rows) for name, rows in asked.items()]
+    for frame, other in ((support, query), (query, support)):
+        if task in frame and frame[task].nunique() > 1:
+            require_columns(other, [task])
+    return [(np.arange(len(support)), np.arange(len(query)))] if len(query) else []
+
+
+def require_columns(frame: "pd.DataFrame", names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in frame.columns]:
+        raise ValueError(f"Expected the columns {missing}, but the frame has {list(frame.columns)}.")
+
+
+def reject_rows(column: "pd.Series", wrong: Any, expected: str, remedy: str) -> None:
+    if np.any(wrong):
+        first = int(np.argmax(wrong))
+        raise ValueError(
+            f"Expected {expected} in column {column.name!r}, but row {column.index[first]} has "
+            f"'{column.iloc[first]}'. {remedy}"
+        )
+
+
+def _numbers(column: "pd.Series") -> np.ndarray:
+    import pandas as pd
+
+    values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    wrong = ~np.isfinite(values) & column.notna().to_numpy()
+    reject_rows(column, wrong, "a finite number", "Correct that row.")
+    return values
+
+
+def _seconds(column: "pd.Series") -> np.ndarray | None:
+    """Seconds since 1970, if the column holds dates, durations or ISO 8601 text."""
+    import pandas as pd
+
+    if column.dtype.kind == "m":
+        return column.dt.total_seconds().to_numpy(np.float64)
+    if column.dtype.kind != "M":
+        column = column.astype(str)
+        if not column.str.match(r"\d{4}-\d\d").all():
+            return None
+    times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+    if times.isna().any():
+        return None
+    return (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(np.float64)

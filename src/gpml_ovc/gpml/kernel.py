@@ -1,0 +1,75 @@
+"""A kernel between tasks."""
+
+import math
+from typing import Any, Self
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from .completion import Completion
+from .tasks import EndlessTasks, Tasks
+
+
+class TaskKernel(Kernel):
+    """Equation 2 of Nguyen, Low and Jaillet (2021), on rows that hold outputs at n common inputs:
+
+        k(a, b) = exp(-Σ_i (a_i - b_i)² / (2 n ℓ_i²)).
+
+    The arguments are those of `RBFKernel`; `ard_num_dims=n` gives a length-scale per input. Wrap it
+    in a `ScaleKernel` for the signal variance.
+
+    Applied to the inputs that each pair of tasks happens to share, the formula is not positive
+    semi-definite. For tasks seen at different inputs, use `from_tasks` and `encode`.
+    """
+
+    has_lengthscale = True
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
+    ) -> Tensor:
+        if last_dim_is_batch:
+            raise ValueError("TaskKernel compares whole rows, so last_dim_is_batch must be False.")
+        stretch = math.sqrt(0.5 / max(x1.shape[-1], 1)) / self.lengthscale
+        centre = x1[..., :1, :].detach()
+        a = (x1 - centre) * stretch
+        b = a if x2 is x1 else (x2 - centre) * stretch
+        if diag:
+            return torch.exp(-(a - b).square().sum(-1))
+        half_a = (a * a).sum(-1, keepdim=True)
+        half_b = half_a if b is a else (b * b).sum(-1, keepdim=True)
+        return torch.exp((2 * a @ b.mT - half_a - half_b.mT).clamp_max(0))
+
+    @classmethod
+    def from_tasks(
+        cls, tasks: Tasks | EndlessTasks, num_pivots: int = 48, ard: bool = False, **options: Any
+    ) -> Self:
+        """A kernel with a frozen model of these tasks for `encode`, and a length-scale to suit.
+
+        Args:
+            tasks: Typical tasks.
+            num_pivots: The most common inputs at which tasks are compared.
+            ard: Whether each gets its own length-scale. With several targets they always do.
+            options: For the constructor.
+        """
+        sample = tasks.take(512)
+        completion = Completion.fit(sample, num_pivots)
+        values = completion(sample.padded())
+        # Two typical tasks lie √2 length-scales apart.
+        spread = values.var(0, correction=0).mean(-1, keepdim=True).sqrt().expand_as(values[0])
+        spread = spread.where(spread > 0, 1.0).flatten()
+        width = len(spread) if ard or sample.num_targets > 1 else None
+        kernel = cls(ard_num_dims=width, **options).to(spread.device, sample.dtype)
+        bounds = kernel.raw_lengthscale_constraint
+        kernel.lengthscale = spread[: width or 1].to(sample.dtype).clamp(1.01 * bounds.lower_bound, 0.99 * bounds.upper_bound)
+        kernel.completion = completion
+        return kernel
+
+    def encode(self, tasks: Tasks) -> Tensor:
+        """One row per task: its expected outputs at the pivots, given its own points alone."""
+        if not hasattr(self, "completion"):
+            raise RuntimeError(
+                "Expected a kernel made by TaskKernel.from_tasks(tasks), but this one has no model "
+                "of the tasks. Outputs at common inputs need no encoding: pass them directly."
+            )
+        return self.completion(tasks.padded()).flatten(1).to(self.raw_lengthscale)

@@ -1,0 +1,316 @@
+"""The few-shot learner."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import DiagLinearOperator, LowRankRootLinearOperator
+from torch import Tensor, nn
+
+from ..ovc.predictive import PredictiveNormal
+from ..ovc.rows import ArrayLike, as_inputs
+from ..ovc.snapshot import detached
+from . import episodes, frames, prediction, training
+from .inducing import InducingTasks
+from .meta import Loss, MetaModel, Method
+from .network import TaskNetwork, default_network
+from .scaling import Scaling
+from .tasks import EndlessTasks, TaskBatch, Tasks, as_points
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from botorch.models.model import Model
+
+FORMAT_VERSION = 1
+
+
+class GPML(nn.Module):
+    """Learns from past tasks how to predict a new one from a few points.
+
+    A GP over tasks (Nguyen, Low and Jaillet, 2021) gives each task its own starting weights for a
+    network, gradient steps adapt them, and a GP on the residual gives calibrated error bars.
+
+    Args:
+        network: Any module from `n x d` to `n x m`; it is copied. By default a small MLP.
+        num_inducing_tasks: With none, and no residual GP, this is MAML.
+        variant: "full" (equation 4), "lite" (equation 3) or "bayes" (sampled weights).
+        inner_steps: Gradient steps on the support.
+        inner_lr: Their size, or its starting value.
+        learn_inner_lr: Whether each layer learns its own step size.
+        first_order: Whether to leave second derivatives out of the meta-gradient.
+        loss: `loss(outputs, targets)` for the inner steps and, with no residual GP, for
+            meta-training. By default the squared error.
+        residual: Whether to add the residual GP. By default yes, except in the "bayes" variant.
+        task_weights: Names of the parameters or submodules that differ by task. By default all.
+        hyperparameters: Whether the task GP's are "shared", per "layer" or per "weight".
+        standardize: Whether the network sees standardised data. Under a custom loss, targets that
+            all lie in [0, 1] are taken for labels and left alone.
+        num_draws: Samples of the weights per training task in the "bayes" variant.
+        lengthscale: The task kernel's starting length-scale.
+        outputscale: Its starting signal variance.
+        noise: The starting noise variance of the inducing tasks' weights.
+        spread: The starting deviation of their weights from the network's.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        num_inducing_tasks: int = 16,
+        variant: str = "full",
+        *,
+        inner_steps: int = 1,
+        inner_lr: float = 0.01,
+        learn_inner_lr: bool = True,
+        first_order: bool = False,
+        loss: Loss | None = None,
+        residual: bool | None = None,
+        task_weights: Sequence[str] | None = None,
+        hyperparameters: str = "shared",
+        standardize: bool = True,
+        num_draws: int = 5,
+        lengthscale: float = 1.0,
+        outputscale: float = 0.01,
+        noise: float = 0.001,
+        spread: float = 0.05,
+    ) -> None:
+        super().__init__()
+        _require_choice("variant", variant, ("full", "lite", "bayes"))
+        _require_choice("hyperparameters", hyperparameters, ("shared", "layer", "weight"))
+        if min(num_inducing_tasks, inner_steps) < 0 or inner_lr <= 0:
+            raise ValueError(
+                "Expected non-negative num_inducing_tasks and inner_steps and a positive inner_lr, "
+                f"but got {num_inducing_tasks}, {inner_steps} and {inner_lr}."
+            )
+        self.method = Method(
+            *(num_inducing_tasks, variant, inner_steps, inner_lr, learn_inner_lr, first_order),
+            variant != "bayes" if residual is None else residual,
+            *(task_weights, hyperparameters, standardize, num_draws),
+            *(lengthscale, outputscale, noise, spread),
+        )
+        vars(self).update(_template=network, _loss=loss)  # not submodules: they are never trained
+        self.model: MetaModel | None = None
+        self._encoding: frames.Encoding | None = None
+        self._report: dict[str, Any] = {}
+
+    def _build(self, scaling: Scaling) -> MetaModel:
+        network = self._template
+        if network is None:
+            network = default_network(len(scaling.x_mean), len(scaling.y_mean))
+        task_network = TaskNetwork(network, self.method.task_weights)
+        return MetaModel(task_network, scaling, self.method, self._loss).eval()
+
+    def fit(
+        self,
+        tasks: Tasks | EndlessTasks | Sequence[tuple[ArrayLike, ArrayLike]],
+        shots: int | tuple[int, int] | range = (1, 10),
+        *,
+        support: str = "random",
+        validation: Tasks | float = 0.15,
+        steps: int = 8000,
+        max_seconds: float | None = None,
+        batch_size: int = 32,
+        queries: int = 24,
+        lr: float = 0.003,
+        anneal: bool = True,
+        max_grad_norm: float | None = 1.0,
+        patience: int | None = 1000,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Train from scratch, and keep the weights that do best on held-out tasks.
+
+        Ctrl-C ends training early, with the best weights so far.
+
+        Args:
+            tasks: Past tasks. One with too few rows trains with fewer shots; one with a single row
+                is skipped, and counted in `summary()`.
+            shots: The support size to prepare for, or its least and greatest values.
+            support: "random", or "earliest" to forecast each task from its first rows.
+            validation: Held-out tasks, or the share of `tasks` to hold out.
+            steps: The most meta-steps.
+            max_seconds: A time limit, into which the learning-rate schedule is fitted.
+            batch_size: Tasks per step.
+            queries: The most points per task that are scored in a step.
+            lr: Adam's peak learning rate.
+            anneal: Whether that rate warms up and decays.
+            max_grad_norm: Where gradients are clipped.
+            patience: Stop when the best step is this many steps ago, and in the first half of
+                those taken. Endless tasks cannot be overfitted, and never stop early.
+            seed: Makes the run repeatable. By default it is drawn from torch's generator.
+            progress: Whether to show a progress bar once training has taken a few seconds.
+        """
+        _require_choice("support", support, ("random", "earliest"))
+        least, most = (shots, shots) if isinstance(shots, int | np.integer) else (min(shots), max(shots))
+        if least < 0 or min(most, steps, batch_size, queries) < 1:
+            raise ValueError(
+                "Expected positive shots, steps, batch_size and queries, but got "
+                f"{shots}, {steps}, {batch_size} and {queries}."
+            )
+        protocol = episodes.Protocol((int(least), int(most)), queries, support == "earliest")
+        source = tasks if isinstance(tasks, Tasks | EndlessTasks) else Tasks.from_pairs(tasks)
+        patience = patience if isinstance(source, Tasks) else None
+        schedule = training.Schedule(steps, max_seconds, lr, anneal, max_grad_norm, patience)
+        seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
+        with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
+            torch.manual_seed(seed)
+            self._fit(source, validation, protocol, schedule, batch_size, progress)
+        return self
+
+    def _fit(
+        self,
+        source: Tasks | EndlessTasks,
+        validation: Tasks | float,
+        protocol: episodes.Protocol,
+        schedule: training.Schedule,
+        batch_size: int,
+        progress: bool,
+    ) -> None:
+        given = source if isinstance(source, Tasks) else source.take(1024)
+        sample = held = episodes.trainable(given)
+        report = {"tasks": len(sample), "tasks_skipped": len(given) - len(sample)}
+        if isinstance(validation, Tasks):
+            held = episodes.trainable(validation).to(sample.x.device)
+        if isinstance(source, Tasks):
+            source, held = (sample, held) if isinstance(validation, Tasks) else episodes.hold_out(sample, validation)
+
+        is_label = self._loss is not None and not ((sample.y < 0) | (sample.y > 1)).any()
+        standardize = self.method.standardize
+        scaling = Scaling.of(sample, standardize, standardize and not is_label)
+        # Our own network is known to train as well in single precision, which is faster.
+        dtype = torch.float32 if self._template is None else sample.dtype
+        model = self._build(scaling).to(sample.x.device, dtype)
+        model.inducing_tasks.set_pivots(sample)
+
+        def scaled(batch: episodes.Episodes) -> episodes.Episodes:
+            return batch._replace(support=scaling(batch.support, dtype), query=scaling(batch.query, dtype))
+
+        chosen = torch.arange(max(min(len(held), 1024), 256), device=sample.x.device) % len(held)
+        share = episodes.SHARE_WITH_FEWER * self.method.residual
+        batches = map(scaled, protocol.batches(source, batch_size, share))
+        outcome = training.train(model, batches, scaled(protocol.split(held, chosen)), schedule, progress)
+
+        def with_shots(count: int) -> episodes.Episodes:
+            return scaled(replace(protocol, shots=(count, count)).split(held, chosen))
+
+        training.calibrate(model, with_shots, protocol.shots[1])
+        self.model, self._encoding = model.to(sample.dtype), sample.encoding
+        self._report = {**report, "tasks_held_out": len(held), **outcome}
+
+    def summary(self) -> dict[str, Any]:
+        """How many tasks were used, skipped and held out, and how training ended."""
+        return dict(self._report)
+
+    @property
+    def inducing_tasks(self) -> InducingTasks:
+        """The learnt typical tasks, as functions in the user's units."""
+        return self._fitted().inducing_tasks
+
+    def nearest_inducing_task(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
+        """For each task, the index of the nearest and their mean squared difference."""
+        if not self.method.num_inducing_tasks:
+            raise ValueError("Expected a learner with inducing tasks, but this one has none.")
+        distance, index = self.inducing_tasks.distances_to(tasks).min(dim=1)
+        return index, distance
+
+    def predict(self, support_x: ArrayLike, support_y: ArrayLike, query_x: ArrayLike) -> MultivariateNormal:
+        """The joint distribution of a task's noisy targets at `q x d` queries.
+
+        The support is `k x d` and `k x m`. Leading dimensions make a batch of tasks, in which NaN
+        targets pad the shorter ones. With m > 1 the result is a `MultitaskMultivariateNormal`.
+        """
+        model = self._fitted()
+        x, y = self.as_support(support_x, support_y)
+        query = as_inputs(query_x, "query_x", x.shape[-1], x.device)
+        try:
+            batch = torch.broadcast_shapes(x.shape[:-2], query.shape[:-2])
+        except RuntimeError as error:
+            raise ValueError(
+                f"Expected queries for each task of the support, which has shape {tuple(x.shape)}, "
+                f"but query_x has shape {tuple(query.shape)}."
+            ) from error
+        x, y, query = (t.expand(*batch, -1, -1).reshape(batch.numel(), *t.shape[-2:]) for t in (x, y, query))
+        return prediction.predict(model, TaskBatch.of(x, y), query, batch)
+
+    def predict_frame(self, support: "pd.DataFrame", query: "pd.DataFrame", level: float = 0.9) -> "pd.DataFrame":
+        """The `mean`, `std`, `lower` and `upper` of each query row's target, on the query's index.
+
+        If both frames have the task column, each task is predicted from its own support rows.
+        With several targets, the columns have a level above for the target.
+        """
+        import pandas as pd
+
+        self._fitted()
+        if (encoding := self._encoding) is None:
+            raise ValueError(
+                "Expected a learner fitted on Tasks.from_frame, but this one saw arrays. Use predict."
+            )
+        if not 0 < level < 1:
+            raise ValueError(f"Expected a level between 0 and 1, such as 0.9, but got {level}.")
+        x, query_x = (frames.encode_inputs(frame, encoding) for frame in (support, query))
+        y = frames.encode_targets(support, encoding)
+        mean, deviation = np.empty((2, len(query), y.shape[1]))
+        for seen, asked in frames.match_tasks(support, query, encoding["task"]):
+            normal = self.predict(x[seen], y[seen], query_x[asked])
+            for result, values in ((mean, normal.mean), (deviation, normal.stddev)):
+                result[asked] = values.numpy(force=True).reshape(len(asked), -1)
+        margin = NormalDist().inv_cdf((1 + level) / 2) * deviation
+        columns = {"mean": mean, "std": deviation, "lower": mean - margin, "upper": mean + margin}
+        tables = {
+            target: pd.DataFrame({name: values[:, i] for name, values in columns.items()}, query.index)
+            for i, target in enumerate(encoding["targets"])
+        }
+        return pd.concat(tables, axis=1) if len(tables) > 1 else tables.popitem()[1]
+
+    def adapt(self, support_x: ArrayLike, support_y: ArrayLike, **options: Any) -> "Model":
+        """An `OnlineVariationalGP` with the learnt prior for this task, holding its support.
+
+        The adapted network in its mean and kernel is frozen: call `adapt` again to renew it. With
+        several targets the result is a `ModelListGP`. `options` go to the model's constructor.
+        """
+        from .bridge import as_botorch_model
+
+        x, y = self.as_support(support_x, support_y)
+        if x.dim() != 2:
+            raise ValueError(f"Expected one task's k x d support, but got shape {tuple(x.shape)}.")
+        return as_botorch_model(self._fitted(), x, y, options)
+
+    def as_support(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
+        """A support, checked, as `... x k x d` and `... x k x m` tensors."""
+        scaling = self.inducing_tasks.scaling
+        return as_points(x, y, " of the support", (scaling.x_mean, scaling.y_mean))
+
+    def _fitted(self) -> MetaModel:
+        if self.model is None:
+            raise RuntimeError("Expected a trained learner. Call fit or load_state_dict first.")
+        return self.model
+
+    def get_extra_state(self) -> dict[str, Any]:
+        method = asdict(self.method)
+        return {"version": FORMAT_VERSION, "method": method, "encoding": self._encoding, "report": self._report}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        self._encoding, self._report = state["encoding"], state["report"]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # The data set the modules' shapes, so they are built here, before their values arrive.
+        extra, stem = state_dict.get(f"{prefix}_extra_state"), f"{prefix}model.inducing_tasks."
+        if extra is not None and f"{stem}pivots" in state_dict:
+            if extra["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"Expected saved state of format {FORMAT_VERSION} or older, but got format "
+                    f"{extra['version']}. Upgrade gpml_ovc."
+                )
+            self.method, pivots = Method(**extra["method"]), state_dict[f"{stem}pivots"]
+            scaling = Scaling(pivots.shape[-1], len(state_dict[f"{stem}scaling.y_mean"]))
+            with torch.random.fork_rng():
+                self.model = self._build(scaling).to(pivots)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"Expected {name} to be one of {choices}, but got {value!r}.")

@@ -1,0 +1,192 @@
+"""From a task's support to its predictions, at unit scale: initialise, adapt, and correct."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import ScaleKernel
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import DeltaVariationalDistribution
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor, nn
+from torch.func import vmap
+
+from . import residual
+from .inducing import InducingTasks
+from .kernel import TaskKernel
+from .network import TaskNetwork, P
+from .residual import Outputs, ResidualGP
+from .scaling import Scaling
+from .strategy import InducingTaskStrategy
+from .tasks import TaskBatch
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    """The arguments of `GPML` that say how a task is learnt."""
+
+    num_inducing_tasks: int
+    variant: str
+    inner_steps: int
+    inner_lr: float
+    learn_inner_lr: bool
+    first_order: bool
+    residual: bool
+    task_weights: Sequence[str] | None
+    hyperparameters: str
+    standardize: bool
+    num_draws: int
+    lengthscale: float
+    outputscale: float
+    noise: float
+    spread: float
+
+
+class Initialiser(ApproximateGP):
+    """The GP from tasks to their starting weights, with one set of hyperparameters per group.
+
+    Its u is a point estimate: the inducing tasks' weights, and their residual GPs' log variances.
+    """
+
+    def __init__(self, inducing_tasks: InducingTasks, num_groups: int, method: Method) -> None:
+        groups = torch.Size([num_groups])
+        shifts = torch.Size([3 * len(inducing_tasks.scaling.y_mean)])
+        super().__init__(
+            InducingTaskStrategy(
+                self,
+                inducing_tasks,
+                DeltaVariationalDistribution(len(inducing_tasks), shifts),
+                variant="lite" if method.variant == "lite" else "full",
+                noise=torch.full(groups, method.noise),
+            )
+        )
+
+        def logarithmic() -> Positive:
+            return Positive(transform=torch.exp, inv_transform=torch.log)
+
+        kernel = TaskKernel(batch_shape=groups, lengthscale_constraint=logarithmic())
+        self.covar_module = ScaleKernel(kernel, batch_shape=groups, outputscale_constraint=logarithmic())
+        kernel.lengthscale, self.covar_module.outputscale = method.lengthscale, method.outputscale
+
+    def forward(self, rows: Tensor) -> MultivariateNormal:
+        covariance = DenseLinearOperator(self.covar_module.forward(rows, rows))
+        return MultivariateNormal(rows.new_zeros(covariance.shape[:-1]), covariance)
+
+
+class MetaModel(nn.Module):
+    """All that meta-training learns."""
+
+    group: Tensor  # of each weight's GP hyperparameters
+    layer: Tensor  # of each weight
+
+    def __init__(self, network: TaskNetwork, scaling: Scaling, method: Method, loss: Loss | None) -> None:
+        super().__init__()
+        self.method = method
+        object.__setattr__(self, "loss", loss)
+        self.inducing_tasks = InducingTasks(network, scaling, method.num_inducing_tasks, method.spread)
+        layer = network.layer_of_each_weight()
+        groups = {"shared": 0 * layer, "layer": layer, "weight": torch.arange(len(layer))}
+        self.register_buffer("layer", layer, persistent=False)
+        self.register_buffer("group", groups[method.hyperparameters], persistent=False)
+        if method.num_inducing_tasks:
+            self.initialiser = Initialiser(self.inducing_tasks, int(self.group.max()) + 1, method)
+        rates = torch.full((int(layer.max()) + 1,), method.inner_lr).log()
+        self.log_inner_lr = nn.Parameter(rates, requires_grad=method.learn_inner_lr)
+        self.residual_gp = ResidualGP(len(scaling.x_mean), len(scaling.y_mean))
+
+    def initialise(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Starting weights, `T x P`, and `T x m x 3` shifts of the residual GP's log variances.
+
+        With `S x T x P` standard normal `draws`, the weights are `S x T x P` samples.
+        """
+        mean, offsets = self.inducing_tasks.network.mean(), self.inducing_tasks.offsets
+        count, _, num_targets = support.y.shape
+        if not len(offsets) or not support.y.shape[1]:
+            weights, shifts = mean.expand(count, -1), mean.new_zeros(count, num_targets, 3)
+            return (weights if draws is None else weights.expand(len(draws), -1, -1)), shifts
+        strategy = self.initialiser.variational_strategy
+        w, variance, _, _ = strategy.interpolate(support)
+        shifts = w[:, 0] @ strategy._variational_distribution.variational_mean.mT
+        # θ = μ + wᵀ (θ_u - μ)
+        if w.shape[1] == 1:
+            weights = torch.addmm(mean, w[:, 0], offsets)
+        else:
+            weights = mean + torch.einsum("tpu,up->tp", w[:, self.group], offsets)
+        if draws is not None:
+            variance = variance if self.method.inner_steps else variance + strategy.noise
+            weights = weights + draws * variance.sqrt()[:, self.group]
+        return weights, shifts.view(count, num_targets, 3)
+
+    def task_losses(self, values: Tensor, batch: TaskBatch) -> Tensor:
+        """Each task's mean loss over its observed points."""
+        if self.loss is None:
+            total = ((values - batch.y).square() * batch.mask).sum((1, 2))
+            return total / batch.mask.sum((1, 2)).clamp_min(1)
+        # One point at a time, so that a loss may reduce over its batch or not.
+        y, seen = batch.y.where(batch.mask, values.detach()), batch.mask.any(-1)
+        pointwise = vmap(lambda a, b: self.loss(a[None], b[None]).mean())
+        losses = pointwise(values.flatten(0, 1), y.flatten(0, 1)).view(seen.shape)
+        return losses.where(seen, 0.0).sum(1) / seen.sum(1).clamp_min(1)
+
+    def adapt(self, weights: Tensor, support: TaskBatch) -> Tensor:
+        """The weights after gradient steps on each task's own support."""
+        if not self.method.inner_steps or not support.y.shape[1]:
+            return weights
+        is_training, rates = torch.is_grad_enabled(), self.log_inner_lr.exp()[self.layer]
+        for _ in range(self.method.inner_steps):
+            with torch.enable_grad():
+                start = weights if is_training and weights.requires_grad else weights.detach().requires_grad_()
+                values, _ = self.inducing_tasks.network(start, support.x)
+                # Tasks share no weights here, so the gradient of the sum holds each one's own.
+                loss = self.task_losses(values, support).sum()
+                second_order = is_training and not self.method.first_order
+                (gradient,) = torch.autograd.grad(loss, start, create_graph=second_order)
+            weights = torch.addcmul(weights, gradient, rates, value=-1)
+        return weights
+
+    def outputs(self, weights: Tensor, x: Tensor) -> Outputs:
+        values, features = self.inducing_tasks.network(weights, x)
+        return Outputs(x.double(), values.double(), features.double() / features.shape[-1] ** 0.5)
+
+    def sampled_values(self, support: TaskBatch, x: Tensor, draws: Tensor | None) -> Tensor:
+        """The `S x T x n x m` outputs of the adapted networks, with no residual GP."""
+        weights, _ = self.initialise(support, draws)
+        count = 1 if draws is None else len(draws)
+        if draws is not None:
+            support = TaskBatch(*(t.repeat(count, 1, 1) for t in support))
+            weights, x = weights.flatten(0, 1), x.repeat(count, 1, 1)
+        return self.inducing_tasks.network(self.adapt(weights, support), x)[0].unflatten(0, (count, -1))
+
+    def moments(self, support: TaskBatch, x: Tensor, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The `T x n x m` means and variances of the targets, for a task like the past ones."""
+        weights, shifts = self.initialise(support, draws)
+        weights = self.adapt(weights if draws is None else weights[0], support)
+        seen, query = self.outputs(weights, torch.cat([support.x, x], dim=1)).split(support.x.shape[1])
+        hyper = self.residual_gp(shifts)
+        process = residual.condition(hyper, seen, support.y.double(), support.mask)
+        prediction = residual.predict(process, hyper, query)
+        scale = self.residual_gp.task_scale(residual.misfit(process), support.mask.sum(1))
+        variance = (prediction.variance() + hyper.noise.unsqueeze(-1)) * scale.unsqueeze(-1)
+        return prediction.mean().mT, variance.mT
+
+    def training_loss(self, support: TaskBatch, query: TaskBatch, typical: Tensor) -> Tensor:
+        """The meta-objective. `typical` marks the tasks with the number of shots asked for."""
+        draws = None
+        if self.method.variant == "bayes":
+            count = 1 if self.method.residual else self.method.num_draws
+            draws = support.y.new_empty(count, len(support.y), len(self.layer)).normal_()
+        if not self.method.residual:
+            samples = self.sampled_values(support, query.x, draws)
+            return torch.stack([self.task_losses(values, query) for values in samples]).mean()
+        mean, variance = self.moments(support, query.x, draws)
+        losses = (query.y - mean).square() / variance + variance.log()
+        # Plain likelihood neglects the hard queries, which make up most of the squared error.
+        # Weighting by the predicted deviation (β-NLL; Seitzer et al., 2022) keeps the optimum.
+        weights, counts = variance.detach().pow(P('BETA',0.5)) * query.mask, query.mask.sum((1, 2))
+        usual = weights[typical].sum() / counts[typical].sum().clamp_min(1) + 1e-12
+        weights = torch.where(typical[:, None, None], weights / usual, P('OFF',0.3) * query.mask)
+        return ((weights * losses).sum((1, 2)) / counts).mean()

@@ -1,0 +1,319 @@
+import copy
+import io
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from botorch.acquisition import qKnowledgeGradient
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+
+from gpml_ovc import GPML, OnlineVariationalGP, Tasks, progress, qOnlineKnowledgeGradient
+from gpml_ovc.gpml.tasks import TaskBatch
+from gpml_ovc.gpml.training import DivergenceError
+
+from . import cases
+from .cases import assert_moments, moments, rand, randn
+
+
+def waves(count, points):
+    """Noisy cosines in raw units: `count x points x 1` inputs and targets."""
+    x = 10 * rand(count, points, 1)
+    y = (1 + 4 * rand(count, 1, 1)) * torch.cos(x + 3 * rand(count, 1, 1))
+    return 1.7e9 + 3600 * x, 500 + 20 * (y + 0.1 * randn(count, points, 1))
+
+
+def as_tasks(x, y):
+    return Tasks.from_pairs(zip(x, y, strict=True))
+
+
+def quick(*args, steps=5, **options):
+    return GPML(*args, **options).fit(as_tasks(*waves(12, 9)), 4, steps=steps)
+
+
+@pytest.fixture(scope="module")
+def learner(request):
+    cases.DEVICE = torch.device(request.config.getoption("--device"))
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    return GPML(num_inducing_tasks=6).fit(as_tasks(*waves(300, 20)), shots=5, steps=500, seed=0)
+
+
+def rmse(mean, y):
+    return (mean.view_as(y) - y).square().mean().sqrt().item()
+
+
+def coverage(normal, y):
+    return ((normal.mean - y[..., 0]).abs() < 1.645 * normal.stddev).double().mean().item()
+
+
+def mlp(inputs=1, outputs=1):
+    return nn.Sequential(nn.Linear(inputs, 6), nn.Tanh(), nn.Linear(6, outputs))
+
+
+class Skip(nn.Module):
+    """Not a plain stack of layers, so it runs under vmap."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm, self.head = nn.Linear(1, 6), nn.LayerNorm(6), nn.Linear(7, 1)
+        self.dropout = nn.Dropout()
+
+    def forward(self, x):
+        return self.head(torch.cat([x, self.dropout(self.norm(self.body(x).sin()))], -1)).squeeze(-1)
+
+
+def by_the_paper(learner, x, y, query):
+    """One task's prediction, with a separate GP solve for each weight."""
+    model, method = learner.model, learner.method
+    network, offsets = model.inducing_tasks.network, model.inducing_tasks.offsets
+
+    def run(weights, inputs):
+        pieces = zip(network.names, weights.split(network.sizes), network.shapes, strict=True)
+        named = {name: piece.view(shape) for name, piece, shape in pieces}
+        return functional_call(network.module, named, inputs).view(-1)
+
+    weights = mean = network.mean()
+    if len(offsets):
+        strategy, kernel = model.initialiser.variational_strategy, model.initialiser.covar_module
+        here, pivots = (torch.stack([run(mean + o, at) for o in offsets]) for at in (x, model.inducing_tasks.pivots))
+        among = pivots if method.variant == "lite" else here
+        among, across = (among[:, None] - among).square().mean(-1), (here - y[:, 0]).square().mean(-1)
+        shifts = []
+        for p, g in enumerate(model.group):
+            s, scale = kernel.outputscale[g], 2 * kernel.base_kernel.lengthscale[g, 0, 0] ** 2
+            K = s * torch.exp(-among / scale) + strategy.noise[g] * torch.eye(len(offsets)).to(x)
+            shifts.append(s * torch.exp(-across / scale) @ torch.linalg.solve(K, offsets[:, p]))
+        weights = mean + torch.stack(shifts)
+    for _ in range(method.inner_steps):
+        loss = (learner._loss or nn.functional.mse_loss)(run(weights, x)[:, None], y)
+        (slope,) = torch.autograd.grad(loss, weights, create_graph=not method.first_order)
+        weights = weights - model.log_inner_lr.exp()[model.layer] * slope
+    return run(weights, query)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"variant": "lite"},
+        {"num_inducing_tasks": 0, "inner_steps": 3},
+        {"inner_steps": 0},
+        {"inner_steps": 2, "first_order": True},
+        {"hyperparameters": "layer"},
+        {"hyperparameters": "weight"},
+        {"loss": nn.SmoothL1Loss(beta=0.3)},
+        {"network": Skip},
+        {"network": Skip, "task_weights": ["head", "body.bias"]},
+    ],
+    ids=str,
+)
+def test_predictions_and_meta_gradients_are_the_papers(options, device):
+    settings = {"num_inducing_tasks": 3, "residual": False, "standardize": False, **options}
+    network = settings.pop("network", mlp)()
+    x, y = randn(3, 9, 1), randn(3, 9, 1)
+    learner = GPML(network, **settings).fit(as_tasks(x, y), 4, steps=1)
+    parameters = [p for p in learner.parameters() if p.requires_grad]
+    for parameter in parameters:
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    shots, padded = (2, 5, 4), y[:, :5].clone()
+    for i, k in enumerate(shots):
+        padded[i, k:] = torch.nan
+    expected = torch.stack([by_the_paper(learner, x[i, :k], y[i, :k], x[i, 5:]) for i, k in enumerate(shots)])
+    assert_close(learner.predict(x[:, :5], padded, x[:, 5:]).mean, expected)
+
+    query = TaskBatch.of(x[:, 5:], y[:, 5:])
+    ours = learner.model.training_loss(TaskBatch.of(x[:, :5], padded), query, None)
+    theirs = (learner._loss or nn.functional.mse_loss)(expected[..., None], query.y)
+    assert_close(*(torch.autograd.grad(v, parameters, materialize_grads=True) for v in (ours, theirs)))
+
+
+def test_five_points_predict_a_new_task_with_honest_intervals(learner):
+    x, y = waves(400, 25)
+    normal = learner.predict(x[:, :5], y[:, :5], x[:, 5:])
+    assert rmse(normal.mean, y[:, 5:]) < 4  # the noise is 2, and the targets vary by 45
+    assert 0.86 < coverage(normal, y[:, 5:]) < 0.94
+    for k in (0, 1, 2, 15):
+        assert 0.8 < coverage(learner.predict(x[:, :k], y[:, :k], x[:, 15:]), y[:, 15:]) < 0.98
+
+
+@pytest.mark.parametrize("options", [None, {"variant": "bayes"}, {"variant": "lite"}])
+def test_a_result_ignores_padding_order_and_other_tasks(learner, options):
+    learner, (x, y) = learner if options is None else quick(**options), waves(2, 9)
+    y[0, 2:5] = torch.nan
+    batch = moments(learner.predict(x[:, :5], y[:, :5], x[:, 5:]))
+    alone = learner.predict(x[0, :2].flip(0), y[0, :2].flip(0), x[0, 5:])
+    assert_moments(alone, tuple(m[0] for m in batch), 1e-6)
+    assert_close(learner.predict(x[0, :2], y[0, :2], x[0, 5:6]).mean, alone.mean[:1])
+
+
+@pytest.mark.parametrize("k", [0, 1, 5, 40])
+def test_adapt_gives_the_same_prediction_as_a_model(learner, k):
+    (x,), (y,) = waves(1, 50)
+    gp = learner.adapt(x[:k], y[:k])
+    assert type(gp) is OnlineVariationalGP
+    expected = learner.predict(x[:k], y[:k], x[40:])
+    assert_moments(gp.posterior(x[40:], observation_noise=True), expected, 1e-4)
+
+
+def test_an_adapted_model_streams_fits_and_looks_ahead_with_its_network_frozen(learner):
+    (x,), (y,) = waves(1, 400)
+    gp = learner.adapt(x[:2], y[:2], inducing_points=32)
+    weights = copy.deepcopy(gp.input_transform.state_dict())
+    gp.update(x[2:300], y[2:300])
+    assert rmse(gp.posterior(x[300:]).mean, y[300:]) < 2.5
+    gp = pickle.loads(pickle.dumps(gp.fit()))
+    assert rmse(gp.posterior(x[300:]).mean, y[300:]) < 2.5
+    assert_close(gp.input_transform.state_dict(), weights)
+    ours = qOnlineKnowledgeGradient(gp, 4)
+    assert_close(ours(x[:5]), qKnowledgeGradient(gp, 4, ours.sampler)(x[:5]))
+
+
+@pytest.mark.parametrize(
+    "foreign", [lambda t: 500 + 60 * torch.sin(3.3 * t), lambda t: 900 + 30 * t, lambda t: 500 + 40 * (t - 5).abs().sqrt()]
+)
+def test_a_foreign_task_gets_wide_intervals_and_then_a_plain_gps_accuracy(learner, foreign):
+    t = 10 * rand(60, 160, 1)
+    x, y = 1.7e9 + 3600 * t, foreign(t) + 2 * randn(60, 160, 1)
+    assert coverage(learner.predict(x[:, :6], y[:, :6], x[:, 60:]), y[:, 60:]) > 0.7
+    x, y = x[0], y[0]
+    plain = rmse(OnlineVariationalGP(x[:60], y[:60]).fit().posterior(x[60:]).mean, y[60:])
+    streamed = learner.adapt(x[:6], y[:6]).update(x[6:60], y[6:60]).fit()
+    for gp in (learner.adapt(x[:60], y[:60]), streamed):
+        assert rmse(gp.posterior(x[60:]).mean, y[60:]) < 1.25 * plain
+
+
+def test_twenty_tasks_do_not_overfit():
+    learner = GPML().fit(as_tasks(*waves(20, 12)), shots=5, steps=600, patience=150)
+    x, y = waves(200, 25)
+    normal = learner.predict(x[:, :5], y[:, :5], x[:, 5:])
+    assert rmse(normal.mean, y[:, 5:]) < 15
+    assert coverage(normal, y[:, 5:]) > 0.78
+
+
+def test_several_targets_with_gaps():
+    x, y = waves(20, 9)
+    y = torch.cat([y, 1e-3 * y.square()], dim=-1)
+    y[:, 1, 0] = y[:, 2, 1] = torch.nan
+    learner = GPML(num_inducing_tasks=3).fit(as_tasks(x, y), (2, 4), steps=10)
+    normal = learner.predict(x[0, :4], y[0, :4], x[0, 4:])
+    posterior = learner.adapt(x[0, :4], y[0, :4]).posterior(x[0, 4:], observation_noise=True)
+    assert_close((posterior.mean, posterior.variance), (normal.mean, normal.variance), atol=1e-4, rtol=1e-6)
+
+
+def test_a_classification_loss():
+    x, threshold = randn(100, 16, 1), randn(100, 1, 1)
+    y = (x > threshold).to(x)
+    learner = GPML(loss=nn.BCEWithLogitsLoss(), residual=False, num_inducing_tasks=4)
+    logits = learner.fit(as_tasks(x[:80], y[:80]), 8, steps=200).predict(x[80:, :8], y[80:, :8], x[80:, 8:]).mean
+    assert ((logits > 0) == y[80:, 8:, 0]).double().mean() > 0.85
+
+
+def shop_frame(shops):
+    days = pd.date_range("2024-03-01", periods=21)
+    rows = [
+        (f"shop {i}", day, sky, level + 5 * (day.day_of_week >= 5) + 3 * (sky == "sun"))
+        for i, level in enumerate(np.random.default_rng(shops).normal(50, 10, shops))
+        for day, sky in zip(days, np.random.default_rng(i).choice(["sun", "rain"], 21), strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["shop", "day", "sky", "sold"]).sample(frac=1, random_state=0)
+
+
+def through_a_file(learner):
+    file, fresh = io.BytesIO(), GPML()
+    torch.save(learner.state_dict(), file)
+    file.seek(0)
+    fresh.load_state_dict(torch.load(file, weights_only=True))
+    return fresh
+
+
+def test_forecasting_from_frames_also_after_saving():
+    tasks = Tasks.from_frame(shop_frame(40), task="shop", x=["day", "sky"], y="sold")
+    learner = GPML(num_inducing_tasks=4).fit(tasks, shots=3, support="earliest", steps=200)
+    new = shop_frame(3)
+    support, query = new[new.day < "2024-03-04"], new[new.day >= "2024-03-04"]
+    result = learner.predict_frame(support, query.drop(columns="sold"))
+    assert result.index.equals(query.index)
+    assert (result["mean"] - query.sold).abs().mean() < 0.7
+    assert ((result.lower < result["mean"]) & (result["mean"] < result.upper)).all()
+    for twin in (through_a_file(learner), pickle.loads(pickle.dumps(learner)), copy.deepcopy(learner)):
+        pd.testing.assert_frame_equal(twin.predict_frame(support, query), result)
+        assert twin.summary() == learner.summary()
+    with pytest.raises(ValueError, match=r"column 'sky', but row \d+ has 'snow'"):
+        learner.predict_frame(support, query.assign(sky="snow"))
+    with pytest.raises(ValueError, match=r"columns \['shop'\]"):
+        learner.predict_frame(support, query.drop(columns="shop"))
+
+
+def test_a_seed_repeats_a_run_on_endless_tasks_and_spares_the_global_state():
+    tasks, (x, y) = Tasks.from_function(lambda: waves(256, 8)), waves(1, 8)
+    state = torch.get_rng_state()
+    means = [GPML().fit(tasks, 3, steps=3, seed=seed).predict(x, y, x).mean for seed in (1, 1, 2)]
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(means[0], means[1])
+    assert not torch.equal(means[0], means[2])
+
+
+def test_ctrl_c_keeps_the_best_weights(monkeypatch):
+    def interrupt(self, loss, done):
+        self.steps += 1
+        if self.steps == 60:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress.Progress, "__call__", interrupt)
+    learner, (x, y) = quick(steps=1000), waves(1, 5)
+    assert (learner.summary()["outcome"], learner.summary()["best_step"]) in {("interrupted", 25), ("interrupted", 50)}
+    assert learner.predict(x, y, x).mean.isfinite().all()
+
+
+def test_a_diverging_fit_stops_with_a_message():
+    with pytest.raises(DivergenceError, match="Lower lr"):
+        GPML(residual=False).fit(as_tasks(*waves(12, 9)), 4, steps=200, lr=1e12)
+
+
+def test_short_tasks_are_used_or_counted():
+    x, y = waves(12, 9)
+    pairs = [(a[:k], b[:k]) for a, b, k in zip(x, y, [1, 1, 2, 3] + [9] * 8, strict=True)]
+    summary = GPML().fit(pairs, 5, steps=3).summary()
+    assert (summary["tasks"], summary["tasks_skipped"]) == (10, 2)
+    with pytest.raises(ValueError, match="at least 2 observed rows, but the largest, task 0"):
+        GPML().fit(pairs[:2], 5)
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [
+        (nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), r"'1' \(BatchNorm1d\).*LayerNorm"),
+        (nn.Sequential(nn.Linear(1, 4), Centre(), nn.Linear(4, 1)), r"'1' \(Centre\)"),
+        (mlp(outputs=2), "1 outputs per row"),
+        (mlp(inputs=3), "takes n x 1 inputs"),
+    ],
+)
+def test_an_unsuitable_network_is_named(network, message):
+    with pytest.raises(ValueError, match=message):
+        quick(network)
+
+
+def test_bad_queries_are_named(learner):
+    with pytest.raises(ValueError, match="query_x to be finite, but row 1"):
+        learner.predict([1.0], [2.0], [1.0, np.nan])
+    with pytest.raises(ValueError, match="inputs of the support to have 1 columns"):
+        learner.predict([[1.0, 2.0]], [2.0], [1.0])
+    with pytest.raises(RuntimeError, match="Call fit"):
+        GPML().predict([1.0], [2.0], [1.0])
+
+
+def test_inducing_tasks_are_functions_and_each_task_has_a_nearest(learner):
+    x, y = waves(5, 7)
+    index, distance = learner.nearest_inducing_task(as_tasks(x, y))
+    for i in range(5):
+        distances = torch.stack([(f(x[i]) - y[i]).square().mean() for f in learner.inducing_tasks])
+        assert_close((distance[i], index[i]), tuple(distances.min(0)))
