@@ -21,6 +21,7 @@ METHODS = {
     "maml": {"residual": False, "num_inducing_tasks": 0, "inner_steps": 5},
     "deep-kernel": {"num_inducing_tasks": 0, "inner_steps": 0},
 }
+SECONDS = dict.fromkeys(PROBLEMS, 20) | {"six-families": 90, "light-block": 30, "light-random": 30}
 
 
 def scores(mean, variance, y):
@@ -56,7 +57,14 @@ def run(name, method, seed, args):
     else:
         learner = GPML(**METHODS[method])
         steps = 3 if args.quick else 10**6
-        learner.fit(problem.tasks, k, steps=steps, max_seconds=args.seconds, seed=seed, progress=False)
+        learner.fit(
+            problem.tasks,
+            k,
+            steps=steps,
+            max_seconds=args.time_factor * SECONDS[name],
+            seed=seed,
+            progress=False,
+        )
         normal = learner.predict(x[:, :k], y[:, :k], x[:, k:])
         mean, variance = normal.mean, normal.variance
     return {"problem": name, "method": method, **scores(mean, variance, y[:, k:, 0])}
@@ -68,14 +76,17 @@ def main():
         problems=(tuple(PROBLEMS), "which to run"),
         methods=((*METHODS, "empirical"), "which to run; the last applies to light"),
         seeds=(3, "how many"),
-        seconds=(60.0, "the training time of each run, on one core"),
+        time_factor=(1.0, "multiplies each problem's training time"),
+        rival_seeds=(1, "how many for the methods other than the default"),
         workers=(2, "runs at a time"),
     )
     jobs = [
         (name, method, seed, args)
         for name in args.problems
         for method in args.methods
-        for seed in range(1 if args.quick else args.seeds)
+        for seed in range(
+            1 if args.quick else args.seeds if method == "default" else args.rival_seeds
+        )
         if method != "empirical" or name.startswith("light")
     ]
     if args.quick:
@@ -85,7 +96,7 @@ def main():
             rows = list(pool.map(run, *zip(*jobs, strict=True)))
     groups = pd.DataFrame(rows).groupby(["problem", "method"], sort=False)
     table = groups.mean().assign(**{"MSE s.e.": groups["MSE"].sem()})
-    show(f"Means over seeds, {args.seconds:g} s of training each", table.reset_index())
+    show("Means over seeds", table.reset_index())
 
 
 if __name__ == "__main__":

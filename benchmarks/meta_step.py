@@ -61,8 +61,13 @@ def maml_with_torch_func(x, y):
 def gpml(x, y, **settings):
     tasks = Tasks.from_pairs(zip(x, y, strict=True))
     model = GPML(network(x.device), **settings).fit(tasks, SHOTS, steps=1).model
-    support, query = (TaskBatch.of(*pair) for pair in zip(x.chunk(2, 1), y.chunk(2, 1), strict=True))
-    episodes, step = Episodes(support, query, x.new_ones(TASKS, dtype=torch.bool)), make_step(model, 1.0)
+    support, query = (
+        TaskBatch.of(*pair) for pair in zip(x.chunk(2, 1), y.chunk(2, 1), strict=True)
+    )
+    episodes, step = (
+        Episodes(support, query, x.new_ones(TASKS, dtype=torch.bool)),
+        make_step(model, 1.0),
+    )
     return lambda: step(episodes, 1e-3)
 
 

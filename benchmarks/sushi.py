@@ -30,7 +30,9 @@ def read_ratings(folder):
 
 def write_made_up_files(folder, users=30, kinds=20):
     random = np.random.default_rng(0)
-    lines = [f"{i}\tkind_{i}\t{i % 2}\t0\t{i % 3}\t{i / 9}\t1.5\t{2 + i / 7}\t0.4" for i in range(kinds)]
+    lines = [
+        f"{i}\tkind_{i}\t{i % 2}\t0\t{i % 3}\t{i / 9}\t1.5\t{2 + i / 7}\t0.4" for i in range(kinds)
+    ]
     (folder / "sushi3.idata").write_text("\n".join(lines), encoding="utf-8")
     scores = random.integers(5, size=(users, kinds))
     scores[random.random(scores.shape).argsort(1) >= 10] = -1

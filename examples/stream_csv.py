@@ -38,7 +38,9 @@ def parse_arguments():
 
 def read_table(args):
     """The inputs and the targets, indexed by row number from 1."""
-    table = pd.read_csv(args.csv, sep=args.sep, engine="python", decimal=args.decimal, index_col=False)
+    table = pd.read_csv(
+        args.csv, sep=args.sep, engine="python", decimal=args.decimal, index_col=False
+    )
     table = table.rename(index=lambda i: i + 1, columns=str.strip).dropna(how="all")
     unused = list(args.ignore)
     if args.where:

@@ -15,19 +15,25 @@ from .cases import assert_moments, data, modules, natural_step, rand, signal
 
 
 def variational(x, y, **options):
-    return SingleTaskVariationalGP(x, y[:, None], inducing_points=rand(30, 2), **modules(), **options)
+    return SingleTaskVariationalGP(
+        x, y[:, None], inducing_points=rand(30, 2), **modules(), **options
+    )
 
 
 @pytest.mark.filterwarnings("ignore::botorch.exceptions.warnings.InputDataWarning")
 def test_rows_that_only_q_knows_survive_a_change_of_hyperparameters():
     (x, y), test = data(2000), rand(100, 2)
-    stock = variational(x[:20], y[:20] + 3, variational_distribution=NaturalVariationalDistribution(30))
+    stock = variational(
+        x[:20], y[:20] + 3, variational_distribution=NaturalVariationalDistribution(30)
+    )
     stock.model.likelihood = stock.likelihood
     natural_step(stock.model, x, y + 3)
     gp = OnlineVariationalGP.from_model(stock)
 
     gp.mean_module.constant, gp.likelihood.noise = 3.0, 0.05
-    assert (gp.posterior(test).mean[:, 0] - 3 - signal(test)).abs().mean() < 0.15  # 20 rows give 0.3
+    assert (
+        gp.posterior(test).mean[:, 0] - 3 - signal(test)
+    ).abs().mean() < 0.15  # 20 rows give 0.3
 
 
 def test_kg_follows_an_updated_strategy():
@@ -51,6 +57,8 @@ def test_new_training_data_under_an_input_transform():
 def test_what_cannot_be_converted_is_explained():
     x, y = data(30)
     with pytest.raises(UnsupportedError, match="cannot be undone"):
-        OnlineVariationalGP.from_model(variational(x, y, input_transform=FilterFeatures(torch.arange(2))))
+        OnlineVariationalGP.from_model(
+            variational(x, y, input_transform=FilterFeatures(torch.arange(2)))
+        )
     with pytest.raises(UnsupportedError, match="brings its own"):
         OnlineVariationalGP.from_model(variational(x, y), inducing_points=5)

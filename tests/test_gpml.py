@@ -63,7 +63,9 @@ class Skip(nn.Module):
         self.dropout = nn.Dropout()
 
     def forward(self, x):
-        return self.head(torch.cat([x, self.dropout(self.norm(self.body(x).sin()))], -1)).squeeze(-1)
+        return self.head(torch.cat([x, self.dropout(self.norm(self.body(x).sin()))], -1)).squeeze(
+            -1
+        )
 
 
 def by_the_paper(learner, x, y, query):
@@ -79,9 +81,15 @@ def by_the_paper(learner, x, y, query):
     weights = mean = network.mean()
     if len(offsets):
         strategy, kernel = model.initialiser.variational_strategy, model.initialiser.covar_module
-        here, pivots = (torch.stack([run(mean + o, at) for o in offsets]) for at in (x, model.inducing_tasks.pivots))
+        here, pivots = (
+            torch.stack([run(mean + o, at) for o in offsets])
+            for at in (x, model.inducing_tasks.pivots)
+        )
         among = pivots if method.variant == "lite" else here
-        among, across = (among[:, None] - among).square().mean(-1), (here - y[:, 0]).square().mean(-1)
+        among, across = (
+            (among[:, None] - among).square().mean(-1),
+            (here - y[:, 0]).square().mean(-1),
+        )
         shifts = []
         for p, g in enumerate(model.group):
             s, scale = kernel.outputscale[g], 2 * kernel.base_kernel.lengthscale[g, 0, 0] ** 2
@@ -122,13 +130,17 @@ def test_predictions_and_meta_gradients_are_the_papers(options, device):
     shots, padded = (2, 5, 4), y[:, :5].clone()
     for i, k in enumerate(shots):
         padded[i, k:] = torch.nan
-    expected = torch.stack([by_the_paper(learner, x[i, :k], y[i, :k], x[i, 5:]) for i, k in enumerate(shots)])
+    expected = torch.stack(
+        [by_the_paper(learner, x[i, :k], y[i, :k], x[i, 5:]) for i, k in enumerate(shots)]
+    )
     assert_close(learner.predict(x[:, :5], padded, x[:, 5:]).mean, expected)
 
     query = TaskBatch.of(x[:, 5:], y[:, 5:])
     ours = learner.model.training_loss(TaskBatch.of(x[:, :5], padded), query, None)
     theirs = (learner._loss or nn.functional.mse_loss)(expected[..., None], query.y)
-    assert_close(*(torch.autograd.grad(v, parameters, materialize_grads=True) for v in (ours, theirs)))
+    assert_close(
+        *(torch.autograd.grad(v, parameters, materialize_grads=True) for v in (ours, theirs))
+    )
 
 
 def test_five_points_predict_a_new_task_with_honest_intervals(learner):
@@ -173,7 +185,12 @@ def test_an_adapted_model_streams_fits_and_looks_ahead_with_its_network_frozen(l
 
 
 @pytest.mark.parametrize(
-    "foreign", [lambda t: 500 + 60 * torch.sin(3.3 * t), lambda t: 900 + 30 * t, lambda t: 500 + 40 * (t - 5).abs().sqrt()]
+    "foreign",
+    [
+        lambda t: 500 + 60 * torch.sin(3.3 * t),
+        lambda t: 900 + 30 * t,
+        lambda t: 500 + 40 * (t - 5).abs().sqrt(),
+    ],
 )
 def test_a_foreign_task_gets_wide_intervals_and_then_a_plain_gps_accuracy(learner, foreign):
     t = 10 * rand(60, 160, 1)
@@ -201,14 +218,20 @@ def test_several_targets_with_gaps():
     learner = GPML(num_inducing_tasks=3).fit(as_tasks(x, y), (2, 4), steps=10)
     normal = learner.predict(x[0, :4], y[0, :4], x[0, 4:])
     posterior = learner.adapt(x[0, :4], y[0, :4]).posterior(x[0, 4:], observation_noise=True)
-    assert_close((posterior.mean, posterior.variance), (normal.mean, normal.variance), atol=1e-4, rtol=1e-6)
+    assert_close(
+        (posterior.mean, posterior.variance), (normal.mean, normal.variance), atol=1e-4, rtol=1e-6
+    )
 
 
 def test_a_classification_loss():
     x, threshold = randn(100, 16, 1), randn(100, 1, 1)
     y = (x > threshold).to(x)
     learner = GPML(loss=nn.BCEWithLogitsLoss(), residual=False, num_inducing_tasks=4)
-    logits = learner.fit(as_tasks(x[:80], y[:80]), 8, steps=200).predict(x[80:, :8], y[80:, :8], x[80:, 8:]).mean
+    logits = (
+        learner.fit(as_tasks(x[:80], y[:80]), 8, steps=200)
+        .predict(x[80:, :8], y[80:, :8], x[80:, 8:])
+        .mean
+    )
     assert ((logits > 0) == y[80:, 8:, 0]).double().mean() > 0.85
 
 
@@ -232,14 +255,18 @@ def through_a_file(learner):
 
 def test_forecasting_from_frames_also_after_saving():
     tasks = Tasks.from_frame(shop_frame(40), task="shop", x=["day", "sky"], y="sold")
-    learner = GPML(num_inducing_tasks=4).fit(tasks, shots=3, support="earliest", steps=200)
+    learner = GPML(num_inducing_tasks=4).fit(tasks, shots=3, support="earliest", steps=500)
     new = shop_frame(3)
     support, query = new[new.day < "2024-03-04"], new[new.day >= "2024-03-04"]
     result = learner.predict_frame(support, query.drop(columns="sold"))
     assert result.index.equals(query.index)
     assert (result["mean"] - query.sold).abs().mean() < 0.7
     assert ((result.lower < result["mean"]) & (result["mean"] < result.upper)).all()
-    for twin in (through_a_file(learner), pickle.loads(pickle.dumps(learner)), copy.deepcopy(learner)):
+    for twin in (
+        through_a_file(learner),
+        pickle.loads(pickle.dumps(learner)),
+        copy.deepcopy(learner),
+    ):
         pd.testing.assert_frame_equal(twin.predict_frame(support, query), result)
         assert twin.summary() == learner.summary()
     with pytest.raises(ValueError, match=r"column 'sky', but row \d+ has 'snow'"):
@@ -265,7 +292,10 @@ def test_ctrl_c_keeps_the_best_weights(monkeypatch):
 
     monkeypatch.setattr(progress.Progress, "__call__", interrupt)
     learner, (x, y) = quick(steps=1000), waves(1, 5)
-    assert (learner.summary()["outcome"], learner.summary()["best_step"]) in {("interrupted", 25), ("interrupted", 50)}
+    assert (learner.summary()["outcome"], learner.summary()["best_step"]) in {
+        ("interrupted", 25),
+        ("interrupted", 50),
+    }
     assert learner.predict(x, y, x).mean.isfinite().all()
 
 
@@ -291,7 +321,10 @@ class Centre(nn.Module):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        (nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), r"'1' \(BatchNorm1d\).*LayerNorm"),
+        (
+            nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)),
+            r"'1' \(BatchNorm1d\).*LayerNorm",
+        ),
         (nn.Sequential(nn.Linear(1, 4), Centre(), nn.Linear(4, 1)), r"'1' \(Centre\)"),
         (mlp(outputs=2), "1 outputs per row"),
         (mlp(inputs=3), "takes n x 1 inputs"),

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from botorch.exceptions import UnsupportedError
 from botorch.models import MixedSingleTaskGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import ChainedOutcomeTransform, Log, Normalize, Standardize
 from botorch.models.transforms.input import InputPerturbation, Log10, Warp
@@ -232,9 +233,8 @@ def test_from_a_variational_model(strategy):
 
 
 def test_from_model_names_what_it_cannot_convert():
-    x, y = data(8)
-    with pytest.raises(Exception, match="several outputs"):
-        OnlineVariationalGP.from_model(SingleTaskGP(x, torch.stack([y, -y], dim=-1)))
+    with pytest.raises(UnsupportedError, match="batch shape"):
+        OnlineVariationalGP.from_model(SingleTaskGP(rand(3, 8, 2), randn(3, 8, 1)))
 
 
 def test_an_edited_hyperparameter_takes_effect_and_spares_conditioned_models():
@@ -316,10 +316,14 @@ def test_a_conditioned_model_can_go_on_streaming():
 def test_a_failed_load_changes_nothing():
     gp, test = streamed(), rand(4, 2)
     before = moments(gp.posterior(test))
-    with pytest.raises(RuntimeError, match="covar_module"):
+    with pytest.raises(ValueError, match="covar_module RBFKernel"):
         gp.load_state_dict(
             OnlineVariationalGP(*data(9), covar_module=gpytorch.kernels.RBFKernel()).state_dict()
         )
+    damaged = OnlineVariationalGP(*data(9)).state_dict()
+    del damaged["mean_module.raw_constant"]
+    with pytest.raises(RuntimeError, match="mean_module"):
+        gp.load_state_dict(damaged)
     with pytest.raises(ValueError, match="2 input columns"):
         gp.load_state_dict(OnlineVariationalGP(*data(9, d=3)).state_dict())
     assert_moments(gp.posterior(test), before, 0)
@@ -422,7 +426,9 @@ def test_bad_input_is_named_and_changes_nothing(message):
     gp, arguments = streamed(), BAD[message](*data(4))
     before = gp.state_dict()
     calls = [gp.update, gp.condition_on_observations]
-    for call in calls + [OnlineVariationalGP] * ("columns" not in message):
+    for call in calls + [OnlineVariationalGP] * (
+        "columns" not in message and "shape" not in message
+    ):
         with pytest.raises((ValueError, TypeError), match=message):
             call(*arguments)
     assert_close(gp.update([], []).state_dict(), before, atol=0, rtol=0)

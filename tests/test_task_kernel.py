@@ -62,7 +62,9 @@ def test_an_encoding_depends_on_the_task_alone_and_completes_it():
     alone = kernel.encode(Tasks.from_pairs([(x.flip(0), y.flip(0))]))
     assert_close(alone[0], kernel.encode(tasks)[3])
     few, many = 6 * rand(4), 6 * rand(60)
-    rows = kernel.encode(Tasks.from_pairs((100 * x, 50 + 3 * torch.cos(x + 1)) for x in (few, many)))
+    rows = kernel.encode(
+        Tasks.from_pairs((100 * x, 50 + 3 * torch.cos(x + 1)) for x in (few, many))
+    )
     assert kernel(rows).to_dense()[0, 1] > 0.98
 
 
@@ -73,7 +75,9 @@ def test_it_composes_in_exact_and_online_models():
     rows, test = task_kernel.encode(tasks[:80]), task_kernel.encode(tasks[80:])
     kernel = ScaleKernel(task_kernel) + TaskKernel() * LinearKernel(active_dims=[0])
     stock = SingleTaskGP(rows, amplitudes[:80, None], covar_module=kernel)
-    assert_moments(OnlineVariationalGP.from_model(stock).posterior(test), stock.posterior(test), 1e-6)
+    assert_moments(
+        OnlineVariationalGP.from_model(stock).posterior(test), stock.posterior(test), 1e-6
+    )
     stock = SingleTaskGP(rows, amplitudes[:80, None], covar_module=ScaleKernel(task_kernel))
     online = OnlineVariationalGP.from_model(stock, inducing_points=24).fit()
     fit_gpytorch_mll(gpytorch.mlls.ExactMarginalLogLikelihood(stock.likelihood, stock))
@@ -83,7 +87,9 @@ def test_it_composes_in_exact_and_online_models():
 
 class TaskGP(gpytorch.models.ApproximateGP):
     def __init__(self, tasks, count=4, **options):
-        super().__init__(InducingTaskStrategy(self, InducingTasks.from_tasks(tasks, count), **options))
+        super().__init__(
+            InducingTaskStrategy(self, InducingTasks.from_tasks(tasks, count), **options)
+        )
         self.mean_module = gpytorch.means.ConstantMean()
         self.covar_module = ScaleKernel(TaskKernel())
         self.to(tasks.x.device)
@@ -100,7 +106,11 @@ def test_the_strategy_is_equations_3_and_4(variant):
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     strategy, output = model.variational_strategy, model(tasks.to_tensor())
-    inducing, q, level = strategy.inducing_tasks, strategy.variational_distribution, model.mean_module.constant
+    inducing, q, level = (
+        strategy.inducing_tasks,
+        strategy.variational_distribution,
+        model.mean_module.constant,
+    )
     lengthscale = model.covar_module.base_kernel.lengthscale * inducing.scaling.y_scale
 
     def kernel(a, b):
@@ -137,7 +147,10 @@ def test_the_strategy_learns_a_label_for_each_data_set(variant):
         optimiser.zero_grad()
         (-elbo(model(rows[:200]), labels[:200])).backward()
         optimiser.step()
-    assert ((model.eval()(rows[200:]).mean > 0) == labels[200:]).double().mean() > {"full": 0.85, "lite": 0.75}[variant]
+    assert ((model.eval()(rows[200:]).mean > 0) == labels[200:]).double().mean() > {
+        "full": 0.85,
+        "lite": 0.75,
+    }[variant]
 
 
 def test_the_few_shot_classes_load_without_botorch_or_matplotlib():

@@ -77,7 +77,9 @@ def test_episodes_never_share_a_row_and_short_tasks_get_fewer_shots(earliest):
         seen, asked = (part.x[i][part.mask[i]].tolist() for part in (support, query))
         assert (len(seen), len(asked)) == [(1, 1), (3, 1), (5, 8)][task]
         assert len({*seen, *asked}) == len(seen) + len(asked)
-        assert {*support.y[i][support.mask[i]].tolist(), *query.y[i][query.mask[i]].tolist()} == {task}
+        assert {*support.y[i][support.mask[i]].tolist(), *query.y[i][query.mask[i]].tolist()} == {
+            task
+        }
         assert not earliest or sorted(seen) == list(range(len(seen)))
 
 

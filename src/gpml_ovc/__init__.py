@@ -9,15 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .acquisition.knowledge_gradient import qOnlineKnowledgeGradient as qOnlineKnowledgeGradient
-    from .gpml.learner import GPML as GPML
+    from .acquisition.level_set import LevelSetLookahead as LevelSetLookahead
     from .gpml.inducing import InducingTasks as InducingTasks
-    from .gpml.strategy import InducingTaskStrategy as InducingTaskStrategy
     from .gpml.kernel import TaskKernel as TaskKernel
+    from .gpml.learner import GPML as GPML
+    from .gpml.strategy import InducingTaskStrategy as InducingTaskStrategy
     from .gpml.tasks import Tasks as Tasks
+    from .likelihoods import BinomialLikelihood as BinomialLikelihood
+    from .likelihoods import LogPoissonLikelihood as LogPoissonLikelihood
+    from .likelihoods import PairwiseLikelihood as PairwiseLikelihood
     from .models.online_gp import OnlineVariationalGP as OnlineVariationalGP
     from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
 
 _MODULES = {
+    "LevelSetLookahead": ".acquisition.level_set",
+    "BinomialLikelihood": ".likelihoods",
+    "LogPoissonLikelihood": ".likelihoods",
+    "PairwiseLikelihood": ".likelihoods",
     "GPML": ".gpml.learner",
     "InducingTasks": ".gpml.inducing",
     "InducingTaskStrategy": ".gpml.strategy",

@@ -40,7 +40,9 @@ def plot_task_distances(learner: GPML, tasks: Tasks, ax: "Axes | None" = None) -
     distances = _array(inducing.distances_to(tasks))
     edges = np.linspace(0, np.quantile(distances, 0.9), 40).tolist()
     ax.hist(distances.ravel(), edges, density=True, color="0.8", label="any inducing task")
-    ax.hist(distances.min(1), edges, density=True, histtype="step", linewidth=2, label="the nearest")
+    ax.hist(
+        distances.min(1), edges, density=True, histtype="step", linewidth=2, label="the nearest"
+    )
     ax.set(title="Distance from a task", xlabel="mean squared difference", ylabel="density")
     ax.legend()
     return ax
@@ -62,7 +64,9 @@ def plot_prediction(
     grid = _array(x[:, column])
     (line,) = ax.plot(grid, mean, label="mean")
     band = mean - 1.645 * deviation, mean + 1.645 * deviation
-    ax.fill_between(grid, *band, color=line.get_color(), alpha=0.25, linewidth=0, label="90% interval")
+    ax.fill_between(
+        grid, *band, color=line.get_color(), alpha=0.25, linewidth=0, label="90% interval"
+    )
     ax.plot(_array(seen_x[:, column]), _array(seen_y[:, target]), "ko", label="support")
     ax.set(xlabel=f"input {column}", ylabel="target")
     ax.legend()

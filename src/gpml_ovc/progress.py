@@ -16,13 +16,14 @@ class Progress:
         self.started = time.monotonic()
         self.next_report = self.started + QUIET_SECONDS
 
-    def __call__(self, loss: float, done: float | None = None) -> None:
+    def __call__(self, loss: float | None, done: float | None = None) -> None:
         self.steps += 1
         now = time.monotonic()
         if self.enabled and now >= self.next_report:
             self.shown, self.next_report = True, now + (0.2 if sys.stderr.isatty() else 5.0)
             bar = "" if done is None else f" [{'#' * round(20 * done):<20}]"
-            line = f"{self.title}{bar}: step {self.steps}, loss {loss:.4f}, {now - self.started:.0f} s"
+            score = "" if loss is None else f", loss {loss:.4f}"
+            line = f"{self.title}{bar}: step {self.steps}{score}, {now - self.started:.0f} s"
             print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:

@@ -1,5 +1,7 @@
 """The knowledge gradient in closed form."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from botorch.acquisition.knowledge_gradient import qKnowledgeGradient
 from botorch.acquisition.objective import (
@@ -10,15 +12,16 @@ from botorch.acquisition.objective import (
 from botorch.exceptions.errors import UnsupportedError
 from botorch.models.model import Model
 from botorch.sampling import MCSampler
-from botorch.sampling.normal import NormalMCSampler
 from botorch.utils.transforms import match_batch_shape, t_batch_mode_transform
 from torch import Tensor
 
 from ..models.state import State
-from ..ovc.linalg import unwhiten_dual
+from ..ovc.linalg import squared_norms, whiten
+from ..ovc.observer import two_point
 from ..ovc.rows import ArrayLike
 from . import pools
-from .tools import Mirror, standard_normal_draws
+from .constraints import constrained_objective
+from .tools import Mirror, as_inputs_of, draws_by_output, is_normal, plain_states
 
 
 class qOnlineKnowledgeGradient(qKnowledgeGradient):
@@ -28,11 +31,14 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
 
         mean(x) + Σ(x, X) chol(Σ(X, X) + σ² I)⁻ᵀ z,
 
-    so one cross-covariance replaces all the fantasy models. An objective needs their variances
-    too, and gets them from the model's own closed-form `fantasize`.
+    so one cross-covariance per output replaces all the fantasy models.
 
-    A single-output `SingleTaskGP` or `SingleTaskVariationalGP` is mirrored by an
-    `OnlineVariationalGP`, which follows it if it is refitted. Any other model takes BoTorch's path.
+    A `SingleTaskGP`, a `SingleTaskVariationalGP` or a `ModelListGP` of such models is mirrored by
+    ours, which follow it if it is refitted. Any other model takes BoTorch's path.
+
+    Args:
+        constraints: Functions of `... x m` outcomes that are at most zero where a point is feasible.
+            The objective is then the first output, unless one is given.
     """
 
     def __init__(
@@ -45,10 +51,19 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
         inner_sampler: MCSampler | None = None,
         X_pending: Tensor | None = None,
         current_value: Tensor | None = None,
+        constraints: Sequence[Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
         mirror = Mirror(model)
+        model = mirror.current()
+        if constraints:
+            if posterior_transform is not None:
+                raise UnsupportedError(
+                    "Expected an objective with constraints, but got a posterior_transform, which "
+                    "would hide the outputs that they read. Use a LinearMCObjective."
+                )
+            objective = constrained_objective(model, objective, constraints)
         super().__init__(
-            mirror.current(),
+            model,
             num_fantasies,
             sampler,
             objective,
@@ -62,8 +77,8 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
     def forward(self, X: Tensor) -> Tensor:
         """The values of `b x (q + num_fantasies) x d` candidates and inner maximisers."""
         self._mirror.refresh(self)
-        state = self._closed_form_state()
-        return super().forward(X) if state is None else self._closed_form(X, state)
+        states = self._closed_form_states()
+        return super().forward(X) if states is None else self._closed_form(X, states)
 
     def evaluate(self, X: Tensor, bounds: Tensor, **kwargs: object) -> Tensor:
         """The values of `b x q x d` candidates, with the inner maxima found by optimisation."""
@@ -89,49 +104,80 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
 
     def _pool_problem(self, pool: ArrayLike) -> tuple[State, Tensor, float]:
         self._mirror.refresh(self)
-        state = self._closed_form_state()
-        if state is None:
+        states = self._closed_form_states()
+        if (
+            states is None
+            or len(states) > 1
+            or self.objective is not None
+            or states[0].prior.is_pairwise
+        ):
             raise UnsupportedError(
                 "Expected one unwarped output, no objective and at most a scalarising posterior "
                 "transform: a pool is scored exactly only then. Use optimize_acqf instead."
             )
+        (state,) = states
         if self.X_pending is not None:
             state = pools.believe(state, self.model._as_inputs(self.X_pending))
         transform = self.posterior_transform
         weight = 1.0 if transform is None else transform.weights.item()
         return state, self.model._as_inputs(pool), weight
 
-    def _closed_form_state(self) -> State | None:
-        """The model's state, if the value is an affine function of each fantasy's mean."""
-        state = self._mirror.state(self.model)
-        is_affine = self.objective is None and (
-            self.posterior_transform is None
-            or type(self.posterior_transform) is ScalarizedPosteriorTransform
+    def _closed_form_states(self) -> list[State] | None:
+        transform = self.posterior_transform
+        is_plain = transform is None or (
+            type(transform) is ScalarizedPosteriorTransform and self.objective is None
         )
-        if state is None or not is_affine or not isinstance(self.sampler, NormalMCSampler):
-            return None
-        return None if state.prior.warps or state.batch_shape else state
+        samplers = [self.sampler] + [self.inner_sampler] * (self.objective is not None)
+        return plain_states(self.model) if is_plain and all(map(is_normal, samplers)) else None
 
     @t_batch_mode_transform()
-    def _closed_form(self, X: Tensor, state: State) -> Tensor:
-        count, process, prior = self.num_fantasies, state.process, state.prior
+    def _closed_form(self, X: Tensor, states: list[State]) -> Tensor:
+        count = self.num_fantasies
         if count > X.shape[-2]:
             raise ValueError(
                 f"Expected X to hold q candidates and then {count} inner maximisers, but got "
                 f"{X.shape[-2]} points. Use optimize_acqf, or `evaluate` for candidates alone."
             )
-        x, maximisers = self.model._as_inputs(X).split([X.shape[-2] - count, count], dim=-2)
+        x, maximisers = as_inputs_of(self.model, X).split([X.shape[-2] - count, count], dim=-2)
         if self.X_pending is not None:
             x = torch.cat([x, match_batch_shape(self.X_pending.to(x), x)], dim=-2)
-        points = prior.embed_query(maximisers)
-        if points.features.shape[-2] != count:  # a one-to-many input transform
+        points = [state.prior.embed_query(maximisers) for state in states]
+        if any(each.features.shape[-2] != count for each in points):  # a one-to-many transform
             return super().forward(X)
 
-        candidates = process.at(prior.embed(x))
-        lower, _ = candidates.noisy_root(prior.noise(state.unseen(x)))
-        mean, covariance = candidates.relate(points)
-        weights = unwhiten_dual(standard_normal_draws(self.sampler, x), lower)
-        values = (mean + (covariance * weights).sum(-1)).mean(-1).to(X.dtype)
-        if self.posterior_transform is not None:
-            values = self.posterior_transform.offset + self.posterior_transform.weights[0] * values
-        return values if self.current_value is None else values - self.current_value
+        futures = [state.anticipate(x) for state in states]
+        draws = draws_by_output(self.sampler, [rows.x for _, rows in futures])
+        means, variances = [], []
+        for state, inner, (candidates, rows), z in zip(states, points, futures, draws, strict=True):
+            lower, _ = candidates.noisy_root(state.prior.noise(rows))
+            mean, covariance = candidates.relate(inner)
+            if state.prior.has_labels:
+                z = z.view(count, *[1] * (x.dim() - 2), -1)
+                z = two_point(z, candidates.mean(), candidates.variance()).movedim(0, -2)
+            slopes = whiten(covariance, lower)
+            means.append(mean + (slopes * z).sum(-1))
+            if self.objective is not None:
+                variance = state.process.at(inner).variance()
+                variances.append(torch.maximum(variance - squared_norms(slopes), 1e-12 * variance))
+
+        if self.objective is not None:
+            values = self._expected_objective(means, variances, X[..., -count:, :])
+        elif (transform := self.posterior_transform) is not None:
+            values = transform.offset + torch.stack(means, -1).mean(-2) @ transform.weights.to(x)
+        else:
+            values = means[0].mean(-1)
+        return (values if self.current_value is None else values - self.current_value).to(X.dtype)
+
+    def _expected_objective(
+        self, means: list[Tensor], variances: list[Tensor], maximisers: Tensor
+    ) -> Tensor:
+        """The mean over inner samples and fantasies, with the shapes that BoTorch gives an objective."""
+        mean, variance, x = (
+            t.movedim(-2, 0).unsqueeze(-2)
+            for t in (torch.stack(means, -1), torch.stack(variances, -1), maximisers)
+        )
+        draws = torch.stack(draws_by_output(self.inner_sampler, [x] * len(means)), dim=-1)
+        samples = torch.addcmul(
+            mean, variance.sqrt(), draws.view(len(draws), *[1] * (x.dim() - 1), -1).to(mean)
+        )
+        return self.objective(samples.to(x.dtype), X=x).mean((0, 1)).squeeze(-1)

@@ -35,6 +35,15 @@ def expected_rise(intercepts: Tensor, slopes: Tensor) -> Tensor:
     return total
 
 
+def enumerated_rise(intercepts: Tensor, slopes: Tensor, odds: Tensor) -> Tensor:
+    """The same for a label that is 1 with probability Φ(t), which moves the means by ±b φ(t) / Φ(±t)."""
+    density = (-odds.square() / 2).exp().unsqueeze(-1) / math.sqrt(2 * math.pi)
+    gaps, chance = intercepts - intercepts.max(), torch.special.ndtr(odds).unsqueeze(-1)
+    return (chance * gaps + density * slopes).amax(-1) + (
+        (1 - chance) * gaps - density * slopes
+    ).amax(-1)
+
+
 @detached
 def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) -> Tensor:
     """The knowledge gradient of `weight * f` at each pool point. The choice includes `others`."""
@@ -43,21 +52,31 @@ def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) ->
     prior, size = state.prior, len(pool)
     prediction = state.process.at(prior.embed(torch.cat([pool, others.to(pool)])))
     features, intercepts = prediction.points.features, weight * prediction.mean()
-    noise = prior.noise(state.unseen(pool))
+    noise = prior.noise(state.anticipate(pool)[1])
     scale = weight * (prediction.variance()[:size] + noise).rsqrt()
     signs, factors = prediction.stacked_factors()
-    gains = []
+    gains, is_probit = [], prior.has_labels
+    odds = prediction.mean()[:size] * (1 + prediction.variance()[:size]).rsqrt()
+    if is_probit:
+        scale = weight * (1 + prediction.variance()[:size]).rsqrt()
     for rows in torch.arange(size, device=pool.device).split(max(CHUNK_SIZE // len(features), 32)):
         covariance = prior.kernel(features[rows], features) + inner(signs * factors[rows], factors)
-        gains.append(expected_rise(intercepts, covariance.mul_(scale[rows, None])))
+        slopes = covariance.mul_(scale[rows, None])
+        gains.append(
+            enumerated_rise(intercepts, slopes, odds[rows])
+            if is_probit
+            else expected_rise(intercepts, slopes)
+        )
     return torch.cat(gains)
 
 
 @detached
 def believe(state: State, x: Tensor) -> State:
     """The state after observing the predicted means at `x`: the same mean, and less variance."""
-    mean = state.process.at(state.prior.embed(x)).mean()
-    return state.condition(replace(state.unseen(x), y=mean))
+    if not len(x):
+        return state
+    prediction, rows = state.anticipate(x)
+    return state.condition(replace(rows, y=prediction.mean()))
 
 
 def select(

@@ -4,59 +4,91 @@ from typing import Any
 
 import torch
 from botorch.acquisition import AcquisitionFunction
+from botorch.models import ModelListGP
 from botorch.models.model import Model
-from botorch.posteriors import GPyTorchPosterior
+from botorch.sampling import ListSampler, MCSampler
 from botorch.sampling.normal import NormalMCSampler
-from gpytorch.distributions import MultivariateNormal
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from ..models.conversion import obstacle
+from ..models import conversion
 from ..models.online_gp import OnlineVariationalGP
+from ..models.outputs import IndependentOutputs, standard_normal_draws
+from ..models.predicting import Predictor
 from ..models.state import State
 from ..ovc.snapshot import Snapshot
 
 
 class Mirror:
-    """Stands an `OnlineVariationalGP` in for a stock model, and keeps it up to date."""
+    """Stands `OnlineVariationalGP`s in for stock models, and keeps them up to date."""
 
     def __init__(self, model: Model) -> None:
-        self.source, self.convertible = model, obstacle(model) is None
-        self._seen: tuple[Snapshot, list[Any]] | None = None
+        self.source = model
+        self._stock = [m for m in _listed(model) if not isinstance(m, Predictor)]
+        singles = (single for m in self._stock for single in conversion.members(m))
+        if any(conversion.obstacle(single) for single in singles):
+            self._stock, self.convertible = [], False
+        else:
+            self.convertible = True
+        self._seen: list[tuple[Snapshot, list[Any]]] = []
 
     def current(self) -> Model:
         """The model to compute with."""
-        if not self.convertible:
+        if not self.convertible or isinstance(self.source, OnlineVariationalGP):
             return self.source
-        self._seen = Snapshot(self.source), self._data()
-        return OnlineVariationalGP.from_model(self.source)
+        self._seen = [(Snapshot(model), _data(model)) for model in self._stock]
+        ours = (
+            m if isinstance(m, Predictor) else OnlineVariationalGP.from_model(m)
+            for m in _listed(self.source)
+        )
+        singles = [single for model in ours for single in _listed(model)]
+        return singles[0] if len(singles) == 1 else IndependentOutputs(*singles)
 
     def refresh(self, acquisition: AcquisitionFunction) -> None:
         """Replace the acquisition's model if the source has changed."""
-        if self._seen is not None:
-            snapshot, data = self._seen
-            same_data = all(a is b for a, b in zip(data, self._data(), strict=True))
-            if not (same_data and snapshot.matches(self.source)):
+        for model, (snapshot, data) in zip(self._stock, self._seen, strict=True):
+            same_data = all(a is b for a, b in zip(data, _data(model), strict=True))
+            if not (same_data and snapshot.matches(model)):
                 acquisition.model = self.current()
-
-    @staticmethod
-    def state(model: Model) -> State | None:
-        return model._current() if isinstance(model, OnlineVariationalGP) else None
-
-    def _data(self) -> list[Any]:
-        inner = getattr(self.source, "model", self.source)
-        exact_rows = getattr(getattr(inner, "variational_strategy", None), "_exact_rows", None)
-        return [inner.train_inputs, getattr(inner, "train_targets", None), exact_rows]
+                return
 
 
-def standard_normal_draws(sampler: NormalMCSampler, x: Tensor) -> Tensor:
-    """The `S x q` base samples that this sampler gives any posterior at `... x q x d` points."""
-    shape = (*sampler.sample_shape, *[1] * (x.dim() - 2), x.shape[-2])
-    if not x.shape[-2]:
-        return x.new_empty(sampler.sample_shape.numel(), 0)
-    if sampler.base_samples is None or sampler.base_samples.shape != shape:
-        ones = x.new_ones(shape[1:])
-        sampler(
-            GPyTorchPosterior(MultivariateNormal(torch.zeros_like(ones), DiagLinearOperator(ones)))
-        )
-    return sampler.base_samples.to(x).view(shape[0], shape[-1])
+def _listed(model: Model) -> list[Model]:
+    return list(model.models) if isinstance(model, ModelListGP) else [model]
+
+
+def _data(model: Model) -> list[Any]:
+    inner = getattr(model, "model", model)
+    exact_rows = getattr(getattr(inner, "variational_strategy", None), "_exact_rows", None)
+    return [inner.train_inputs, getattr(inner, "train_targets", None), exact_rows]
+
+
+def plain_states(model: Model) -> list[State] | None:
+    """The state of each output, if all are ours, unbatched and Gaussian in the user's units."""
+    models = _listed(model)
+    if not all(isinstance(member, Predictor) for member in models):
+        return None
+    states = [member._current() for member in models]
+    return None if any(state.prior.warps or state.batch_shape for state in states) else states
+
+
+def as_inputs_of(model: Model, X: Any) -> Tensor:
+    return _listed(model)[0]._as_inputs(X)
+
+
+def known_inputs(model: Model) -> Tensor:
+    """The `train_inputs` of all outputs."""
+    return torch.cat([member.train_inputs[0] for member in _listed(model)])
+
+
+def is_normal(sampler: MCSampler) -> bool:
+    samplers = sampler.samplers if isinstance(sampler, ListSampler) else [sampler]
+    return all(isinstance(each, NormalMCSampler) for each in samplers)
+
+
+def draws_by_output(sampler: MCSampler, rows: list[Tensor]) -> list[Tensor]:
+    """Independent `S x q_i` standard normal draws for each output's `... x q_i x d` rows."""
+    if isinstance(sampler, ListSampler):
+        pairs = zip(sampler.samplers, rows, strict=True)
+        return [standard_normal_draws(each, x)[..., 0] for each, x in pairs]
+    draws = standard_normal_draws(sampler, max(rows, key=lambda x: x.shape[-2]), len(rows))
+    return [z[:, : x.shape[-2]] for z, x in zip(draws.unbind(-1), rows, strict=True)]

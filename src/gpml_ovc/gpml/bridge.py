@@ -2,14 +2,12 @@
 
 import math
 from copy import deepcopy
-from operator import attrgetter
 from typing import Any
 
 import torch
 from botorch.models import ModelListGP
 from botorch.models.model import Model
 from botorch.models.transforms.input import InputTransform
-from gpytorch import Module
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import LinearKernel, MaternKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
@@ -70,14 +68,22 @@ def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, 
         constant = LinearKernel(active_dims=[width])
         features = LinearKernel(active_dims=range(width + 1, width + 1 + seen.features.shape[-1]))
         least = 1e-9 * scale.square().item()
-        likelihood = GaussianLikelihood(noise_constraint=GreaterThan(min(least, own.noise.item() / 2)))
+        likelihood = GaussianLikelihood(
+            noise_constraint=GreaterThan(min(least, own.noise.item() / 2))
+        )
         kernel = (ScaleKernel(matern) + constant + features).to(x)
         likelihood.to(x)
         # A later `fit` starts from these values, and can grow the Matérn term if the data ask for it.
         typical = 0.01 * scale.square()
         for module, name, value, mode, spread in (
             (matern, "lengthscale", math.sqrt(5) / own.stretch, None, 1.5),
-            (kernel.kernels[0], "outputscale", own.matern_variance, own.matern_variance.maximum(typical), 3.0),
+            (
+                kernel.kernels[0],
+                "outputscale",
+                own.matern_variance,
+                own.matern_variance.maximum(typical),
+                3.0,
+            ),
             (constant, "variance", own.level_variance, None, 3.0),
             (features, "variance", own.feature_variance, None, 2.0),
             (likelihood.noise_covar, "noise", own.noise, None, 2.0),

@@ -46,7 +46,9 @@ class Completion(nn.Module):
         inputs = scaling.inputs(tasks.x, torch.float64).unique(dim=0)
         inputs = inputs[even_sample(len(inputs), 1024, inputs.device)]
         unit = math.sqrt(5 / tasks.num_inputs)
-        covariance = Stationary(2.5, inputs.new_full((1,), unit), inputs.new_ones(()))(inputs, inputs)
+        covariance = Stationary(2.5, inputs.new_full((1,), unit), inputs.new_ones(()))(
+            inputs, inputs
+        )
         pivots = inputs[select_pivots(add_diagonal(covariance, 1e-10), num_pivots)]
 
         few = batch.select(even_sample(len(tasks), 64, inputs.device))

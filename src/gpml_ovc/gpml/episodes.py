@@ -63,7 +63,10 @@ class Protocol:
         while True:
             tasks = source if isinstance(source, Tasks) else trainable(source.take(32 * size))
             count = size * max(1, min(32, 2**22 // (size * int(tasks.sizes.max()))))
-            rounds = [torch.randperm(len(tasks), device=tasks.sizes.device) for _ in range(count // len(tasks) + 1)]
+            rounds = [
+                torch.randperm(len(tasks), device=tasks.sizes.device)
+                for _ in range(count // len(tasks) + 1)
+            ]
             episodes = self.split(tasks, torch.cat(rounds)[:count], share_with_fewer)
             for start in range(0, count, size):
                 yield episodes.select(slice(start, start + size))

@@ -94,7 +94,9 @@ def match_tasks(
 
 def require_columns(frame: "pd.DataFrame", names: Sequence[str]) -> None:
     if missing := [name for name in names if name not in frame.columns]:
-        raise ValueError(f"Expected the columns {missing}, but the frame has {list(frame.columns)}.")
+        raise ValueError(
+            f"Expected the columns {missing}, but the frame has {list(frame.columns)}."
+        )
 
 
 def reject_rows(column: "pd.Series", wrong: Any, expected: str, remedy: str) -> None:

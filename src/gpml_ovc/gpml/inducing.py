@@ -39,7 +39,9 @@ class InducingTasks(nn.Module):
         if num_inducing_tasks < 1:
             raise ValueError(f"Expected at least 1 inducing task, but got {num_inducing_tasks}.")
         sample = tasks.take(256)
-        network = default_network(sample.num_inputs, sample.num_targets) if network is None else network
+        network = (
+            default_network(sample.num_inputs, sample.num_targets) if network is None else network
+        )
         self = cls(TaskNetwork(network), Scaling.of(sample), num_inducing_tasks, spread=0.05)
         self.to(sample.x.device, sample.dtype).set_pivots(sample)
         self.cluster(self.scaling(sample.padded(), sample.dtype))

@@ -61,7 +61,11 @@ class TaskKernel(Kernel):
         width = len(spread) if ard or sample.num_targets > 1 else None
         kernel = cls(ard_num_dims=width, **options).to(spread.device, sample.dtype)
         bounds = kernel.raw_lengthscale_constraint
-        kernel.lengthscale = spread[: width or 1].to(sample.dtype).clamp(1.01 * bounds.lower_bound, 0.99 * bounds.upper_bound)
+        kernel.lengthscale = (
+            spread[: width or 1]
+            .to(sample.dtype)
+            .clamp(1.01 * bounds.lower_bound, 0.99 * bounds.upper_bound)
+        )
         kernel.completion = completion
         return kernel
 

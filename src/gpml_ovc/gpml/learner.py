@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from linear_operator.operators import DiagLinearOperator, LowRankRootLinearOperator
+from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from ..ovc.predictive import PredictiveNormal
 from ..ovc.rows import ArrayLike, as_inputs
-from ..ovc.snapshot import detached
 from . import episodes, frames, prediction, training
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method
@@ -38,13 +35,15 @@ class GPML(nn.Module):
         network: Any module from `n x d` to `n x m`; it is copied. By default a small MLP.
         num_inducing_tasks: With none, and no residual GP, this is MAML.
         variant: "full" (equation 4), "lite" (equation 3) or "bayes" (sampled weights).
-        inner_steps: Gradient steps on the support.
+        inner_steps: Gradient steps on the support. By default 1, or none if the residual GP is
+            there to adapt in closed form.
         inner_lr: Their size, or its starting value.
         learn_inner_lr: Whether each layer learns its own step size.
         first_order: Whether to leave second derivatives out of the meta-gradient.
         loss: `loss(outputs, targets)` for the inner steps and, with no residual GP, for
             meta-training. By default the squared error.
-        residual: Whether to add the residual GP. By default yes, except in the "bayes" variant.
+        residual: Whether to add the residual GP. By default yes, unless the variant is "bayes" or
+            there is a custom loss.
         task_weights: Names of the parameters or submodules that differ by task. By default all.
         hyperparameters: Whether the task GP's are "shared", per "layer" or per "weight".
         standardize: Whether the network sees standardised data. Under a custom loss, targets that
@@ -62,7 +61,7 @@ class GPML(nn.Module):
         num_inducing_tasks: int = 16,
         variant: str = "full",
         *,
-        inner_steps: int = 1,
+        inner_steps: int | None = None,
         inner_lr: float = 0.01,
         learn_inner_lr: bool = True,
         first_order: bool = False,
@@ -74,12 +73,14 @@ class GPML(nn.Module):
         num_draws: int = 5,
         lengthscale: float = 1.0,
         outputscale: float = 0.01,
-        noise: float = 0.001,
+        noise: float = 0.0003,
         spread: float = 0.05,
     ) -> None:
         super().__init__()
         _require_choice("variant", variant, ("full", "lite", "bayes"))
         _require_choice("hyperparameters", hyperparameters, ("shared", "layer", "weight"))
+        residual = (variant != "bayes" and loss is None) if residual is None else residual
+        inner_steps = int(not residual) if inner_steps is None else inner_steps
         if min(num_inducing_tasks, inner_steps) < 0 or inner_lr <= 0:
             raise ValueError(
                 "Expected non-negative num_inducing_tasks and inner_steps and a positive inner_lr, "
@@ -87,7 +88,7 @@ class GPML(nn.Module):
             )
         self.method = Method(
             *(num_inducing_tasks, variant, inner_steps, inner_lr, learn_inner_lr, first_order),
-            variant != "bayes" if residual is None else residual,
+            residual,
             *(task_weights, hyperparameters, standardize, num_draws),
             *(lengthscale, outputscale, noise, spread),
         )
@@ -96,10 +97,10 @@ class GPML(nn.Module):
         self._encoding: frames.Encoding | None = None
         self._report: dict[str, Any] = {}
 
-    def _build(self, scaling: Scaling) -> MetaModel:
+    def _build(self, scaling: Scaling, num_rows: int = 0) -> MetaModel:
         network = self._template
         if network is None:
-            network = default_network(len(scaling.x_mean), len(scaling.y_mean))
+            network = default_network(len(scaling.x_mean), len(scaling.y_mean), num_rows)
         task_network = TaskNetwork(network, self.method.task_weights)
         return MetaModel(task_network, scaling, self.method, self._loss).eval()
 
@@ -144,7 +145,9 @@ class GPML(nn.Module):
             progress: Whether to show a progress bar once training has taken a few seconds.
         """
         _require_choice("support", support, ("random", "earliest"))
-        least, most = (shots, shots) if isinstance(shots, int | np.integer) else (min(shots), max(shots))
+        least, most = (
+            (shots, shots) if isinstance(shots, int | np.integer) else (min(shots), max(shots))
+        )
         if least < 0 or min(most, steps, batch_size, queries) < 1:
             raise ValueError(
                 "Expected positive shots, steps, batch_size and queries, but got "
@@ -175,28 +178,36 @@ class GPML(nn.Module):
         if isinstance(validation, Tasks):
             held = episodes.trainable(validation).to(sample.x.device)
         if isinstance(source, Tasks):
-            source, held = (sample, held) if isinstance(validation, Tasks) else episodes.hold_out(sample, validation)
+            source, held = (
+                (sample, held)
+                if isinstance(validation, Tasks)
+                else episodes.hold_out(sample, validation)
+            )
 
         is_label = self._loss is not None and not ((sample.y < 0) | (sample.y > 1)).any()
         standardize = self.method.standardize
         scaling = Scaling.of(sample, standardize, standardize and not is_label)
         # Our own network is known to train as well in single precision, which is faster.
         dtype = torch.float32 if self._template is None else sample.dtype
-        model = self._build(scaling).to(sample.x.device, dtype)
+        model = self._build(scaling, len(sample.x)).to(sample.x.device, dtype)
         model.inducing_tasks.set_pivots(sample)
 
         def scaled(batch: episodes.Episodes) -> episodes.Episodes:
-            return batch._replace(support=scaling(batch.support, dtype), query=scaling(batch.query, dtype))
+            return batch._replace(
+                support=scaling(batch.support, dtype), query=scaling(batch.query, dtype)
+            )
 
         chosen = torch.arange(max(min(len(held), 1024), 256), device=sample.x.device) % len(held)
         share = episodes.SHARE_WITH_FEWER * self.method.residual
         batches = map(scaled, protocol.batches(source, batch_size, share))
-        outcome = training.train(model, batches, scaled(protocol.split(held, chosen)), schedule, progress)
+        outcome = training.train(
+            model, batches, scaled(protocol.split(held, chosen)), schedule, progress
+        )
 
         def with_shots(count: int) -> episodes.Episodes:
             return scaled(replace(protocol, shots=(count, count)).split(held, chosen))
 
-        training.calibrate(model, with_shots, protocol.shots[1])
+        training.calibrate(model, with_shots, protocol.shots[1], len(held))
         self.model, self._encoding = model.to(sample.dtype), sample.encoding
         self._report = {**report, "tasks_held_out": len(held), **outcome}
 
@@ -216,7 +227,9 @@ class GPML(nn.Module):
         distance, index = self.inducing_tasks.distances_to(tasks).min(dim=1)
         return index, distance
 
-    def predict(self, support_x: ArrayLike, support_y: ArrayLike, query_x: ArrayLike) -> MultivariateNormal:
+    def predict(
+        self, support_x: ArrayLike, support_y: ArrayLike, query_x: ArrayLike
+    ) -> MultivariateNormal:
         """The joint distribution of a task's noisy targets at `q x d` queries.
 
         The support is `k x d` and `k x m`. Leading dimensions make a batch of tasks, in which NaN
@@ -232,10 +245,14 @@ class GPML(nn.Module):
                 f"Expected queries for each task of the support, which has shape {tuple(x.shape)}, "
                 f"but query_x has shape {tuple(query.shape)}."
             ) from error
-        x, y, query = (t.expand(*batch, -1, -1).reshape(batch.numel(), *t.shape[-2:]) for t in (x, y, query))
+        x, y, query = (
+            t.expand(*batch, -1, -1).reshape(batch.numel(), *t.shape[-2:]) for t in (x, y, query)
+        )
         return prediction.predict(model, TaskBatch.of(x, y), query, batch)
 
-    def predict_frame(self, support: "pd.DataFrame", query: "pd.DataFrame", level: float = 0.9) -> "pd.DataFrame":
+    def predict_frame(
+        self, support: "pd.DataFrame", query: "pd.DataFrame", level: float = 0.9
+    ) -> "pd.DataFrame":
         """The `mean`, `std`, `lower` and `upper` of each query row's target, on the query's index.
 
         If both frames have the task column, each task is predicted from its own support rows.
@@ -260,7 +277,9 @@ class GPML(nn.Module):
         margin = NormalDist().inv_cdf((1 + level) / 2) * deviation
         columns = {"mean": mean, "std": deviation, "lower": mean - margin, "upper": mean + margin}
         tables = {
-            target: pd.DataFrame({name: values[:, i] for name, values in columns.items()}, query.index)
+            target: pd.DataFrame(
+                {name: values[:, i] for name, values in columns.items()}, query.index
+            )
             for i, target in enumerate(encoding["targets"])
         }
         return pd.concat(tables, axis=1) if len(tables) > 1 else tables.popitem()[1]
@@ -290,7 +309,12 @@ class GPML(nn.Module):
 
     def get_extra_state(self) -> dict[str, Any]:
         method = asdict(self.method)
-        return {"version": FORMAT_VERSION, "method": method, "encoding": self._encoding, "report": self._report}
+        return {
+            "version": FORMAT_VERSION,
+            "method": method,
+            "encoding": self._encoding,
+            "report": self._report,
+        }
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self._encoding, self._report = state["encoding"], state["report"]

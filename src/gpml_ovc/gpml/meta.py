@@ -16,7 +16,7 @@ from torch.func import vmap
 from . import residual
 from .inducing import InducingTasks
 from .kernel import TaskKernel
-from .network import TaskNetwork, P
+from .network import TaskNetwork
 from .residual import Outputs, ResidualGP
 from .scaling import Scaling
 from .strategy import InducingTaskStrategy
@@ -69,7 +69,9 @@ class Initialiser(ApproximateGP):
             return Positive(transform=torch.exp, inv_transform=torch.log)
 
         kernel = TaskKernel(batch_shape=groups, lengthscale_constraint=logarithmic())
-        self.covar_module = ScaleKernel(kernel, batch_shape=groups, outputscale_constraint=logarithmic())
+        self.covar_module = ScaleKernel(
+            kernel, batch_shape=groups, outputscale_constraint=logarithmic()
+        )
         kernel.lengthscale, self.covar_module.outputscale = method.lengthscale, method.outputscale
 
     def forward(self, rows: Tensor) -> MultivariateNormal:
@@ -83,11 +85,15 @@ class MetaModel(nn.Module):
     group: Tensor  # of each weight's GP hyperparameters
     layer: Tensor  # of each weight
 
-    def __init__(self, network: TaskNetwork, scaling: Scaling, method: Method, loss: Loss | None) -> None:
+    def __init__(
+        self, network: TaskNetwork, scaling: Scaling, method: Method, loss: Loss | None
+    ) -> None:
         super().__init__()
         self.method = method
         object.__setattr__(self, "loss", loss)
-        self.inducing_tasks = InducingTasks(network, scaling, method.num_inducing_tasks, method.spread)
+        self.inducing_tasks = InducingTasks(
+            network, scaling, method.num_inducing_tasks, method.spread
+        )
         layer = network.layer_of_each_weight()
         groups = {"shared": 0 * layer, "layer": layer, "weight": torch.arange(len(layer))}
         self.register_buffer("layer", layer, persistent=False)
@@ -139,7 +145,11 @@ class MetaModel(nn.Module):
         is_training, rates = torch.is_grad_enabled(), self.log_inner_lr.exp()[self.layer]
         for _ in range(self.method.inner_steps):
             with torch.enable_grad():
-                start = weights if is_training and weights.requires_grad else weights.detach().requires_grad_()
+                start = (
+                    weights
+                    if is_training and weights.requires_grad
+                    else weights.detach().requires_grad_()
+                )
                 values, _ = self.inducing_tasks.network(start, support.x)
                 # Tasks share no weights here, so the gradient of the sum holds each one's own.
                 loss = self.task_losses(values, support).sum()
@@ -159,13 +169,19 @@ class MetaModel(nn.Module):
         if draws is not None:
             support = TaskBatch(*(t.repeat(count, 1, 1) for t in support))
             weights, x = weights.flatten(0, 1), x.repeat(count, 1, 1)
-        return self.inducing_tasks.network(self.adapt(weights, support), x)[0].unflatten(0, (count, -1))
+        return self.inducing_tasks.network(self.adapt(weights, support), x)[0].unflatten(
+            0, (count, -1)
+        )
 
-    def moments(self, support: TaskBatch, x: Tensor, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def moments(
+        self, support: TaskBatch, x: Tensor, draws: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The `T x n x m` means and variances of the targets, for a task like the past ones."""
         weights, shifts = self.initialise(support, draws)
         weights = self.adapt(weights if draws is None else weights[0], support)
-        seen, query = self.outputs(weights, torch.cat([support.x, x], dim=1)).split(support.x.shape[1])
+        seen, query = self.outputs(weights, torch.cat([support.x, x], dim=1)).split(
+            support.x.shape[1]
+        )
         hyper = self.residual_gp(shifts)
         process = residual.condition(hyper, seen, support.y.double(), support.mask)
         prediction = residual.predict(process, hyper, query)
@@ -185,8 +201,8 @@ class MetaModel(nn.Module):
         mean, variance = self.moments(support, query.x, draws)
         losses = (query.y - mean).square() / variance + variance.log()
         # Plain likelihood neglects the hard queries, which make up most of the squared error.
-        # Weighting by the predicted deviation (β-NLL; Seitzer et al., 2022) keeps the optimum.
-        weights, counts = variance.detach().pow(P('BETA',0.5)) * query.mask, query.mask.sum((1, 2))
+        # Weighting by a power of the variance (β-NLL; Seitzer et al., 2022) keeps the optimum.
+        weights, counts = variance.detach().pow(0.3) * query.mask, query.mask.sum((1, 2))
         usual = weights[typical].sum() / counts[typical].sum().clamp_min(1) + 1e-12
-        weights = torch.where(typical[:, None, None], weights / usual, P('OFF',0.3) * query.mask)
+        weights = torch.where(typical[:, None, None], weights / usual, 0.3 * query.mask)
         return ((weights * losses).sum((1, 2)) / counts).mean()

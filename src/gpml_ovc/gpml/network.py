@@ -7,33 +7,40 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
-import os
-P=lambda k,d: type(d)(os.environ.get(k,d))
+
 
 class FourierFeatures(nn.Module):
     """The inputs, followed by small sinusoids of them, from which fine detail is quick to learn."""
 
     frequencies: Tensor
 
-    def __init__(self, num_inputs: int, count: int) -> None:
+    def __init__(self, num_inputs: int, count: int, cutoff: float) -> None:
         super().__init__()
-        scales = torch.logspace(-1, P('FM',4.0), count, base=2) / math.sqrt(num_inputs)
+        scales = torch.logspace(-1, 4, count, base=2) / math.sqrt(num_inputs)
         self.register_buffer("frequencies", torch.randn(num_inputs, count) * scales)
-        self.log_gain = nn.Parameter(torch.full((count,), math.log(P('FA',0.5))))
+        excess = self.frequencies.norm(dim=0) / cutoff
+        self.log_gain = nn.Parameter((0.5 / (1 + excess**3)).log())
 
     def forward(self, x: Tensor) -> Tensor:
         angles, gain = x @ self.frequencies, self.log_gain.exp()
         return torch.cat([x, gain * angles.sin(), gain * angles.cos()], dim=-1)
 
 
-def default_network(num_inputs: int, num_targets: int) -> nn.Module:
-    width, count = P('W',48), P('FC',32)
+def default_network(num_inputs: int, num_targets: int, num_rows: float = 0) -> nn.Module:
+    """A small MLP. Detail finer than `num_rows` observations could support starts out muted."""
+    cutoff = max(num_rows / 500, 1) ** (1 / num_inputs)
+    width, count = 48, 32
     first = nn.Linear(num_inputs + 2 * count, width)
     with torch.no_grad():
         first.weight[:, :num_inputs].normal_(std=1 / math.sqrt(num_inputs))
         first.bias.normal_()
     hidden = nn.SiLU(), nn.Linear(width, width), nn.SiLU()
-    return nn.Sequential(FourierFeatures(num_inputs, count), first, *hidden, nn.Linear(width, num_targets))
+    return nn.Sequential(
+        FourierFeatures(num_inputs, count, 1.5 * cutoff),
+        first,
+        *hidden,
+        nn.Linear(width, num_targets),
+    )
 
 
 _ROWWISE = (
@@ -109,7 +116,11 @@ class TaskNetwork(nn.Module):
             features = x.expand(count, -1, -1)
             weight = named.get(f"{name}.weight", layer.weight).mT.expand(count, -1, -1)
             bias = named.get(f"{name}.bias", layer.bias)
-            x = features @ weight if bias is None else torch.baddbmm(bias.unsqueeze(-2), features, weight)
+            x = (
+                features @ weight
+                if bias is None
+                else torch.baddbmm(bias.unsqueeze(-2), features, weight)
+            )
         return x, features
 
     def _run_one(self, named: dict[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

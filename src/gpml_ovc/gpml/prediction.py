@@ -25,21 +25,31 @@ def learn_task(model: MetaModel, support: TaskBatch) -> tuple[Tensor, Hyperparam
     return weights, model.residual_gp.infer(shifts, seen, support.y.double(), support.mask), seen
 
 
-def predict(model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size) -> MultivariateNormal:
+def predict(
+    model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size
+) -> MultivariateNormal:
     """The distribution at `T x q x d` queries, with the T tasks reshaped to `batch`."""
     scaling, dtype = model.inducing_tasks.scaling, model.inducing_tasks.pivots.dtype
     method = _with_residual if model.method.residual else _network_alone
     with torch.inference_mode(False), torch.no_grad():
         normals = method(model, scaling(support, dtype), scaling.inputs(query, dtype), batch)
-    return normals[0] if len(normals) == 1 else MultitaskMultivariateNormal.from_independent_mvns(normals)
+    return (
+        normals[0]
+        if len(normals) == 1
+        else MultitaskMultivariateNormal.from_independent_mvns(normals)
+    )
 
 
-def _with_residual(model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size) -> list[MultivariateNormal]:
+def _with_residual(
+    model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size
+) -> list[MultivariateNormal]:
     scaling = model.inducing_tasks.scaling
     weights, hyper, seen = learn_task(model, support)
     # In the user's units but for their mean, which is added at the end
     hyper = hyper.scaled(scaling.y_scale.square())._replace(trust=hyper.trust * scaling.y_scale)
-    known, asked = (residual.TaskPrior.points(hyper, o) for o in (seen, model.outputs(weights, query)))
+    known, asked = (
+        residual.TaskPrior.points(hyper, o) for o in (seen, model.outputs(weights, query))
+    )
     y, noise = (support.y * scaling.y_scale).mT, hyper.noise.unsqueeze(-1)
     normals = []
     for i, level in enumerate(scaling.y_mean):
@@ -47,17 +57,23 @@ def _with_residual(model: MetaModel, support: TaskBatch, query: Tensor, batch: t
         def part(tensor: Tensor, i: int = i) -> Tensor:
             return tensor[:, i].reshape(*batch, *tensor.shape[2:])
 
-        process = residual.observe(Points(*map(part, known)), part(y), part(support.mask.mT), part(noise), query.shape[-1])
+        process = residual.observe(
+            Points(*map(part, known)), part(y), part(support.mask.mT), part(noise), query.shape[-1]
+        )
         prediction = process.at(Points(part(asked.features), part(asked.mean) + level))
         normals.append(PredictiveNormal.of(prediction, query.dtype, part(noise)))
     return normals
 
 
-def _network_alone(model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size) -> list[MultivariateNormal]:
+def _network_alone(
+    model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size
+) -> list[MultivariateNormal]:
     scaling, draws = model.inducing_tasks.scaling, None
     if model.method.variant == "bayes":  # the same draws for every task and call
         generator = torch.Generator().manual_seed(0)
-        draws = torch.randn(NUM_TEST_DRAWS, 1, len(model.layer), generator=generator, device="cpu").to(query)
+        draws = torch.randn(
+            NUM_TEST_DRAWS, 1, len(model.layer), generator=generator, device="cpu"
+        ).to(query)
     samples = scaling.targets(model.sampled_values(support, query, draws))
     samples = samples.reshape(len(samples), *batch, *samples.shape[2:]).movedim(0, -1)
     noises = model.residual_gp.calibration_at(support.mask.sum(1)) * scaling.y_scale.square()

@@ -15,7 +15,7 @@ import torch
 from linear_operator.operators import KernelLinearOperator, LinearOperator
 from torch import Tensor, nn
 
-from ..ovc.linalg import add_diagonal, cholesky, inner, whiten
+from ..ovc.linalg import inner
 from ..ovc.prior import Points, Prior
 from ..ovc.process import Prediction, Process
 from ..ovc.stationary import Stationary
@@ -23,7 +23,7 @@ from ..ovc.stationary import Stationary
 IGNORED = 1e30
 """The noise variance of padding."""
 
-CHANCE_OF_NOVELTY = 0.01
+CHANCE_OF_NOVELTY = 0.02
 """The prior probability that a new task is unlike the past ones."""
 
 
@@ -126,7 +126,7 @@ class ResidualGP(nn.Module):
         self.log_variances = nn.Parameter(torch.tensor([-2.0, -4.0, -4.0]).repeat(num_targets, 1))
         stretch = math.log(5 / num_inputs) / 2 + 0.5
         self.log_stretch = nn.Parameter(torch.full((num_targets, num_inputs), stretch))
-        self.log_confidence = nn.Parameter(torch.full((num_targets,), 2.0))
+        self.log_confidence = nn.Parameter(torch.full((num_targets,), 3.0))
         self.register_buffer("calibration", torch.ones(65, num_targets))
 
     def forward(self, shift: Tensor) -> Hyperparameters:
@@ -134,7 +134,9 @@ class ResidualGP(nn.Module):
         variances = (self.log_variances + shift).double().clamp_max(10).exp() + 1e-8
         feature, matern, noise = variances.unbind(-1)
         stretch = self.log_stretch.double().exp().expand(len(shift), -1, -1)
-        return Hyperparameters(torch.ones_like(noise), feature, matern, 1e-8 + 0 * noise.detach(), noise, stretch)
+        return Hyperparameters(
+            torch.ones_like(noise), feature, matern, 1e-8 + 0 * noise.detach(), noise, stretch
+        )
 
     def task_scale(self, squares: Tensor | float, count: Tensor) -> Tensor:
         """How much rougher a task is than usual, judged by its support: a Student-t process's scale."""
@@ -157,32 +159,47 @@ class ResidualGP(nn.Module):
         unit = torch.full_like(learnt.stretch, math.sqrt(5 / support.x.shape[-1]))
         confidence = self.log_confidence.double().exp()
         rivals = [
-            (learnt._replace(matern_variance=learnt.matern_variance + extra, stretch=unit * stretch), confidence)
+            (
+                learnt._replace(
+                    matern_variance=learnt.matern_variance + extra, stretch=unit * stretch
+                ),
+                confidence,
+            )
             for extra, stretch in itertools.product((0.01, 0.1, 1.0), (1, 3, 9))
         ]
         rivals += [
             (Hyperparameters(0 * one, 1e-8 * one, one, one, noise * one, unit * stretch), 2 * one)
-            for noise, stretch in itertools.product((1e-4, 3e-3, 0.03, 0.3), (0.25, 0.5, 1, 2, 4, 8, 16))
+            for noise, stretch in itertools.product(
+                (1e-4, 3e-3, 0.03, 0.3), (0.25, 0.5, 1, 2, 4, 8, 16)
+            )
         ]
         # A long support settles the question well before its end.
         few = slice(None) if y.shape[1] <= 256 else _canonical_sample(support.x, mask, 256)
         evidence = Outputs(*(t[few] for t in support)), y[few], mask[few]
-        scores, scales = zip(*(_score(*pair, *evidence) for pair in [(learnt, confidence), *rivals]), strict=True)
+        scores, scales = zip(
+            *(_score(*pair, *evidence) for pair in [(learnt, confidence), *rivals]), strict=True
+        )
         prior = [1 - CHANCE_OF_NOVELTY] + [CHANCE_OF_NOVELTY / len(rivals)] * len(rivals)
         chances = (torch.stack(scores) + one.new_tensor(prior).log()[:, None, None]).softmax(0)
 
         candidates = [learnt.scaled(scales[0])]
-        candidates += [hyper.scaled(scale) for (hyper, _), scale in zip(rivals, scales[1:], strict=True)]
+        candidates += [
+            hyper.scaled(scale) for (hyper, _), scale in zip(rivals, scales[1:], strict=True)
+        ]
         *fields, stretches = (torch.stack(field) for field in zip(*candidates, strict=True))
         shares = (chances * fields[2]).unsqueeze(-1)  # of the Matérn term
-        average = Hyperparameters(*((chances * f).sum(0) for f in fields), (shares * stretches).sum(0) / shares.sum(0))
+        average = Hyperparameters(
+            *((chances * f).sum(0) for f in fields), (shares * stretches).sum(0) / shares.sum(0)
+        )
         return average.scaled(self.calibration_at(count) ** chances[0])
 
 
 def _canonical_sample(x: Tensor, mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """An index of `count` observed points per task that does not depend on their order."""
     keys = (1e4 * x.sum(-1)).sin() + 3 * ~mask.any(-1)
-    return torch.arange(len(x), device=x.device).unsqueeze(-1), keys.topk(count, largest=False).indices
+    return torch.arange(len(x), device=x.device).unsqueeze(-1), keys.topk(
+        count, largest=False
+    ).indices
 
 
 def _score(
@@ -196,4 +213,6 @@ def _score(
     total = confidence + count
     score = torch.lgamma(total / 2) - torch.lgamma(confidence / 2) - count / 2 * confidence.log()
     score = score - (process.stages[0].lower.diagonal(0, -2, -1).log() * mask.mT).sum(-1)
-    return score - total / 2 * torch.log1p(squares / confidence), (confidence + squares) / total
+    return score - total / 2 * torch.log1p(squares / confidence), (confidence + squares) / (
+        total - 1
+    ).clamp_min(1)

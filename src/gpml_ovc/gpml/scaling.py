@@ -26,7 +26,10 @@ class Scaling(nn.Module):
         scaling = cls(tasks.num_inputs, tasks.num_targets).to(tasks.x.device)
         if inputs:
             is_flag = ((tasks.x == 0) | (tasks.x == 1)).all(0)  # rare categories would blow up
-            scaling.x_mean, scaling.x_scale = tasks.x.mean(0), spread_of(tasks.x).where(~is_flag, 0.5)
+            scaling.x_mean, scaling.x_scale = (
+                tasks.x.mean(0),
+                spread_of(tasks.x).where(~is_flag, 0.5),
+            )
         if targets:
             columns = [y[~y.isnan()] for y in tasks.y.unbind(-1)]
             if not all(map(len, columns)):

@@ -84,7 +84,9 @@ class InducingTaskStrategy(_VariationalStrategy):
     def variational_distribution(self) -> torch.distributions.Distribution:
         if not self.variational_params_initialized:
             with torch.no_grad():
-                self._variational_distribution.initialize_variational_distribution(self.prior_distribution)
+                self._variational_distribution.initialize_variational_distribution(
+                    self.prior_distribution
+                )
                 self.variational_params_initialized.fill_(1)
         return self._variational_distribution()
 
@@ -94,7 +96,9 @@ class InducingTaskStrategy(_VariationalStrategy):
         # With padding zeroed and the rest scaled up, a mean over all columns is one over real ones.
         mask = batch.mask.flatten(1).to(rows.dtype)
         count = mask.sum(-1, keepdim=True)
-        rows = (rows.flatten(2) * (mask * (mask.shape[-1] / count.clamp_min(1)).sqrt())).transpose(0, 1)
+        rows = (rows.flatten(2) * (mask * (mask.shape[-1] / count.clamp_min(1)).sqrt())).transpose(
+            0, 1
+        )
         extra = (slice(None), *[None] * len(self._variational_distribution.batch_shape))
         joint = self.model.forward(rows[extra])
         covariance = to_dense(joint.lazy_covariance_matrix).double()
@@ -108,13 +112,22 @@ class InducingTaskStrategy(_VariationalStrategy):
         features = whiten(across * (count > 0)[..., None][extra], lower)
         weights = unwhiten_dual(features, lower).squeeze(-2)
         # Equation 3 mixes two kernels, so this can be negative.
-        variance = covariance[..., -1, -1] * (1 - squared_norms(features)[..., 0] / covariance[..., -1, -1]).clamp_min(1e-6)
-        return Interpolation(weights.to(rows.dtype), variance.to(rows.dtype), joint.mean[..., -1], joint.mean[..., :-1])
+        variance = covariance[..., -1, -1] * (
+            1 - squared_norms(features)[..., 0] / covariance[..., -1, -1]
+        ).clamp_min(1e-6)
+        return Interpolation(
+            weights.to(rows.dtype),
+            variance.to(rows.dtype),
+            joint.mean[..., -1],
+            joint.mean[..., :-1],
+        )
 
     def __call__(self, x: Tensor, prior: bool = False, **_: Any) -> MultivariateNormal:
         tasks = self.inducing_tasks
         batch = TaskBatch.unpack(x, len(tasks.scaling.x_mean), len(tasks.scaling.y_mean))
-        weights, variance, mean, inducing_mean = self.interpolate(tasks.scaling(batch, tasks.pivots.dtype))
+        weights, variance, mean, inducing_mean = self.interpolate(
+            tasks.scaling(batch, tasks.pivots.dtype)
+        )
         u = read_moments(self.prior_distribution if prior else self.variational_distribution)
         mean = mean + (weights * (u.mean.to(weights) - inducing_mean)).sum(-1)
         variance = variance + (weights.unsqueeze(-1) * u.root.to(weights)).sum(-2).square().sum(-1)

@@ -93,7 +93,9 @@ class Tasks:
         if not xs:
             raise ValueError("Expected at least one (x, y) pair, but got none.")
         sizes = torch.tensor([len(x) for x in xs], device=xs[0].device)
-        return cls(torch.cat(xs), torch.cat(ys), sizes, torch.float32 if is_single else torch.float64)
+        return cls(
+            torch.cat(xs), torch.cat(ys), sizes, torch.float32 if is_single else torch.float64
+        )
 
     @classmethod
     def from_frame(
@@ -122,7 +124,13 @@ class Tasks:
         order = order[np.argsort(codes[order], kind="stable")]
         arrays = frames.encode_inputs(frame, encoding), frames.encode_targets(frame, encoding)
         rows, values = (torch.from_numpy(array[order]) for array in arrays)
-        return cls(rows, values, torch.from_numpy(np.bincount(codes)), names=names.tolist(), encoding=encoding)
+        return cls(
+            rows,
+            values,
+            torch.from_numpy(np.bincount(codes)),
+            names=names.tolist(),
+            encoding=encoding,
+        )
 
     @staticmethod
     def from_function(sample: Callable[[], tuple[ArrayLike, ArrayLike]]) -> "EndlessTasks":
@@ -142,9 +150,13 @@ class Tasks:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         sizes = self.sizes.tolist()
-        return zip(self.x.to(self.dtype).split(sizes), self.y.to(self.dtype).split(sizes), strict=True)
+        return zip(
+            self.x.to(self.dtype).split(sizes), self.y.to(self.dtype).split(sizes), strict=True
+        )
 
-    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> "tuple[Tensor, Tensor] | Tasks":
+    def __getitem__(
+        self, index: int | slice | Sequence[int] | Tensor
+    ) -> "tuple[Tensor, Tensor] | Tasks":
         chosen = torch.arange(len(self), device=self.sizes.device)[index]
         return self.subset(chosen) if chosen.dim() else next(iter(self.subset(chosen[None])))
 

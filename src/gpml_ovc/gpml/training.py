@@ -17,7 +17,6 @@ from . import residual
 from .episodes import Episodes
 from .meta import MetaModel
 from .prediction import learn_task
-from .network import P
 
 CHECK_EVERY = 100
 NORMAL_90 = 1.6448536269514722
@@ -59,11 +58,15 @@ def validation_loss(model: MetaModel, episodes: Episodes) -> float:
     if not model.method.residual:
         return model.task_losses(mean, query).mean().item()
     squares, variance = (query.y - mean).square()[query.mask], variance[query.mask]
-    return (squares.mean().log() + (squares / variance).mean().log() + variance.log().mean()).item() / 4
+    return (
+        squares.mean().log() + (squares / variance).mean().log() + variance.log().mean()
+    ).item() / 4
 
 
 @torch.no_grad()
-def calibrate(model: MetaModel, episodes_with: Callable[[int], Episodes], shots: int) -> None:
+def calibrate(
+    model: MetaModel, episodes_with: Callable[[int], Episodes], shots: int, num_tasks: int
+) -> None:
     """Scale the variances so that 90% intervals cover 90% of held-out queries, at any support size."""
     table = model.residual_gp.calibration.fill_(1)
     found: dict[int, Tensor] = {}
@@ -76,20 +79,26 @@ def calibrate(model: MetaModel, episodes_with: Callable[[int], Episodes], shots:
             weights, hyper, seen = learn_task(model, support)
             process = residual.condition(hyper, seen, support.y.double(), support.mask)
             at_query = residual.predict(process, hyper, model.outputs(weights, query.x))
-            mean, variance = at_query.mean().mT, (at_query.variance() + hyper.noise.unsqueeze(-1)).mT
+            mean, variance = (
+                at_query.mean().mT,
+                (at_query.variance() + hyper.noise.unsqueeze(-1)).mT,
+            )
         else:
             mean, variance = predictions(model, episodes)
         ratios = ((query.y - mean).square() / variance).where(scored, torch.nan).flatten(0, 1)
-        found[count] = (ratios.nanquantile(0.9, dim=0) / NORMAL_90**2).nan_to_num(1.0).clamp_min(1e-12)
+        found[count] = (
+            (ratios.nanquantile(0.9, dim=0) / NORMAL_90**2).nan_to_num(1.0).clamp_min(1e-12)
+        )
     for target, factors in enumerate(torch.stack(list(found.values())).log().mT):
         values = np.interp(np.arange(len(table)), list(found), factors.numpy(force=True))
-        table[:, target] = table.new_tensor(values).exp()
+        # A few tasks, on which training was also stopped, look easier than new ones will be.
+        table[:, target] = table.new_tensor(values).exp() * (1 + 2 / num_tasks)
 
 
 def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episodes, float], bool]:
     """A function that takes one Adam step at a given rate, and says whether it could."""
     parameters = [p for p in model.parameters() if p.requires_grad]
-    optimiser = torch.optim.AdamW([{'params':[p for p in parameters if p.dim()==2 and p.numel()>40],'weight_decay':P('D',0.0)},{'params':[p for p in parameters if not(p.dim()==2 and p.numel()>40)],'weight_decay':0.}], betas=(0.9, P('B2',0.99)), fused=True)
+    optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
 
     def step(episodes: Episodes, rate: float) -> bool:
         optimiser.zero_grad()
@@ -100,7 +109,7 @@ def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episod
         norm = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
         if not norm.isfinite():
             return False
-        for g in optimiser.param_groups: g["lr"] = rate
+        optimiser.param_groups[0]["lr"] = rate
         optimiser.step()
         return True
 
@@ -144,17 +153,28 @@ def train(
                 if failures >= 10 or not math.isfinite(loss):
                     outcome = "diverged"
                     break
-                if schedule.patience is not None and count - best_step > max(schedule.patience, best_step):
+                if schedule.patience is not None and count - best_step > max(
+                    schedule.patience, best_step
+                ):
                     outcome = "stopped early"
                     break
         loss = check(count)
     except KeyboardInterrupt:
         outcome = "interrupted"
     if outcome == "diverged" or (not best_step and not loss < first_loss + 5):
-        message = f"Meta-training diverged at step {count}. Lower lr or inner_lr, or check the network."
+        message = (
+            f"Meta-training diverged at step {count}. Lower lr or inner_lr, or check the network."
+        )
         if not best_step:
             raise DivergenceError(message)
-        warnings.warn(f"{message} The weights of step {best_step} were kept.", RuntimeWarning, stacklevel=4)
+        warnings.warn(
+            f"{message} The weights of step {best_step} were kept.", RuntimeWarning, stacklevel=4
+        )
     model.load_state_dict(best_state)
     model.zero_grad()
-    return {"steps": count, "best_step": best_step, "validation_loss": best_loss, "outcome": outcome}
+    return {
+        "steps": count,
+        "best_step": best_step,
+        "validation_loss": best_loss,
+        "outcome": outcome,
+    }

@@ -1,49 +1,20 @@
 """The module side of a model: keeping its hyperparameters and its state in step."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..ovc.snapshot import Snapshot, detached
-from ..ovc.stream import Policy
 from . import storage
+from .defaults import default_likelihood
 from .module_prior import ModulePrior, Modules
+from .settings import Settings
 from .state import State
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a model needs to go on, besides its modules and its state.
-
-    Attributes:
-        policy: How inducing points are chosen.
-        memory_size: The most raw rows kept for refits.
-        pinned: Whether the user's inducing points must stay, even in `fit`.
-        provisional: Whether a model that started empty is still finding the scale of its data.
-    """
-
-    policy: Policy
-    memory_size: int
-    pinned: bool
-    provisional: bool
-
-    def numbers(self) -> list[float]:
-        policy = self.policy
-        stream = [policy.budget, policy.move, policy.margin, policy.num_recent, policy.by_usage]
-        return [*stream, self.memory_size, self.pinned, self.provisional]
-
-    def with_numbers(self, numbers: list[float]) -> "Settings":
-        budget, move, margin, num_recent, by_usage, memory_size, pinned, provisional = numbers
-        policy = Policy(
-            int(budget), bool(move), margin, int(num_recent), self.policy.weights, bool(by_usage)
-        )
-        return Settings(policy, int(memory_size), bool(pinned), bool(provisional))
 
 
 class StatefulModule(nn.Module):
@@ -57,13 +28,39 @@ class StatefulModule(nn.Module):
     _settings: Settings
     _snapshot: Snapshot | None  # None while a conditioned model has no submodules of its own
     _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
-    _like: Tensor  # empty; carries the model's dtype and device
+    _like: Tensor  # 0 x d; carries the model's width, dtype and device
+    _lock: "threading.RLock"
 
     def _current(self) -> State:
         """The state under the hyperparameters as they are now."""
         if self._snapshot is not None and not self._snapshot.matches(self):
-            self._refresh()
+            with self._lock:  # another thread may be halfway through a change
+                if not self._snapshot.matches(self):
+                    self._refresh()
         return self._state
+
+    @contextmanager
+    def _changing(self) -> Iterator[State]:
+        """One writer at a time, and all or nothing, also under Ctrl-C. Yields the current state."""
+        with self._lock:
+            state = self._current()
+            before = dict(vars(self))
+            modules = dict(before.get("_modules", {}))
+            try:
+                yield state
+            except BaseException:
+                if (
+                    self._state.prior is not state.prior
+                    or self._snapshot is None
+                    or not self._snapshot.matches(self)
+                ):
+                    self._modules.update(modules)
+                    self._copy_values(state.prior.modules, before["_like"])
+                vars(self).update(
+                    {k: before[k] for k in ("_state", "_settings", "_like", "_default_modules")}
+                )
+                self._snapshot = Snapshot(self)
+                raise
 
     @detached
     def _refresh(self) -> None:
@@ -78,20 +75,22 @@ class StatefulModule(nn.Module):
         self._default_modules = tuple(
             name
             for name in self._default_modules
-            if Snapshot(old.get_submodule(name)).values.equal(Snapshot(new.get_submodule(name)).values)
+            if torch.equal(*(Snapshot(m.get_submodule(name)).values for m in (old, new)))
         )
 
-    def _freeze(self, modules: nn.Module | None = None, nugget: float | None = None) -> ModulePrior:
+    def _freeze(self, modules: nn.Module | None = None) -> ModulePrior:
         frozen = Modules((self if modules is None else modules)._modules).requires_grad_(False)
-        nugget = self._state.prior.unscaled_nugget if nugget is None else nugget
-        return ModulePrior(frozen, self._like, nugget)
+        return ModulePrior(frozen, self._like, self._settings)
 
     def _adopt(self, modules: Modules, rebuild: Callable[[ModulePrior], State]) -> None:
         """Take the hyperparameters of a working copy, and the state that goes with them."""
         state = rebuild(self._freeze(modules.to(self._like)))
-        for name, module in modules.named_children():
-            self.get_submodule(name).load_state_dict(module.state_dict())
+        self._copy_values(modules, self._like)
         self._state, self._snapshot = state, Snapshot(self)
+
+    def _copy_values(self, modules: Modules, like: Tensor) -> None:
+        for name, module in modules.named_children():
+            self.get_submodule(name).to(like).load_state_dict(module.state_dict())
 
     def _branch(self, state: State) -> Self:
         """A new model with this state. Its submodules are copied only if someone asks for them."""
@@ -100,7 +99,9 @@ class StatefulModule(nn.Module):
         contents.pop("_modules", None)
         if self._snapshot is not None:
             contents["_trainable"] = [p.requires_grad for p in self.parameters()]
-        vars(model).update(contents, _state=state, _snapshot=None, training=False)
+        vars(model).update(
+            contents, _state=state, _snapshot=None, _lock=threading.RLock(), training=False
+        )
         return model
 
     def __getattr__(self, name: str) -> Any:
@@ -142,30 +143,31 @@ class StatefulModule(nn.Module):
         like = fn(self._like)
         if like is self._like:  # BoTorch's analytic acquisitions call `.to(X)` on each evaluation
             return self
-        tensors = storage.pack(self._current())
-        super()._apply(fn, recurse)
-        self._like = like
-        self._restore(tensors, self._state.prior.unscaled_nugget)
+        with self._changing() as state:
+            super()._apply(fn, recurse)
+            self._like = like
+            self._restore(storage.pack(state))
         return self
 
     @detached
-    def _restore(self, tensors: Mapping[str, Tensor], nugget: float) -> None:
-        self._state = storage.unpack(tensors, self._freeze(nugget=nugget))
+    def _restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self._state = storage.unpack(tensors, self._freeze())
         self._snapshot = Snapshot(self)
 
     def _packed(self) -> dict[str, Tensor]:
-        state = self._current()
-        numbers = [state.prior.unscaled_nugget, *self._settings.numbers()]
+        state, like = self._current(), self._like
+        signature = "\n".join(state.prior.modules.signature()).encode()
         return {
-            "version": self._like.new_tensor(FORMAT_VERSION, dtype=torch.long),
-            "settings": self._like.new_tensor(numbers, dtype=torch.float64),
+            "version": like.new_tensor(storage.FORMAT_VERSION, dtype=torch.long),
+            "like": like.clone(),
+            "signature": like.new_tensor(list(signature), dtype=torch.uint8),
+            "settings": like.new_tensor(self._settings.numbers(), dtype=torch.float64),
             **{name: tensor.detach().clone() for name, tensor in storage.pack(state).items()},
         }
 
     def _unpack(self, tensors: Mapping[str, Tensor]) -> None:
-        nugget, *numbers = tensors["settings"].tolist()
-        self._restore({name: tensor.clone() for name, tensor in tensors.items()}, nugget)
-        self._settings = self._settings.with_numbers(numbers)
+        self._settings = self._settings.with_numbers(tensors["settings"].tolist())
+        self._restore({name: tensor.clone() for name, tensor in tensors.items()})
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -176,24 +178,19 @@ class StatefulModule(nn.Module):
         # The state is unpacked by `_after_load`, once the submodules have their values.
         stem = f"{prefix}ovc."
         saved = {k[len(stem) :]: state_dict.pop(k) for k in list(state_dict) if k.startswith(stem)}
-        if saved:
-            self._check_saved(saved)
         self._modules  # noqa: B018  (thaws)
+        if saved:
+            signature = storage.check(saved, self._like.shape[-1])
+            if "likelihood" in self._default_modules:  # whether noise is known came with the data
+                is_known = "likelihood FixedNoiseGaussianLikelihood" in signature
+                if is_known != self._state.prior.needs_noise:
+                    self.likelihood = default_likelihood(self._like[:, 0] if is_known else None).to(
+                        self._like
+                    )
+            storage.check_signature(signature, Modules(self._modules).signature())
+            self.to(saved["like"].dtype)
         self._loading = saved
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _check_saved(self, saved: Mapping[str, Tensor]) -> None:
-        version, width = int(saved["version"]), saved["inducing_points"].shape[-1]
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"Expected saved state of format {FORMAT_VERSION} or older, but got format "
-                f"{version}. Upgrade gpml_ovc."
-            )
-        if width != (expected := self._state.basis.inputs.shape[-1]):
-            raise ValueError(
-                f"Expected the state of a model with {expected} input columns, but got one with "
-                f"{width}. Build the model on data of that width; it may have no rows."
-            )
 
     @staticmethod
     def _after_load(module: "StatefulModule", _: object) -> None:
@@ -203,24 +200,24 @@ class StatefulModule(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False, **_: Any
     ) -> Any:
-        """Replace the hyperparameters and the data by saved ones, or raise and change nothing.
+        """Replace the hyperparameters, settings and data by saved ones, or raise and change nothing.
 
         A dictionary without the `ovc.` entries sets the hyperparameters alone.
         """
-        backup, state, settings = deepcopy(self.state_dict()), self._state, self._settings
-        try:
+        with self._changing():
             return nn.Module.load_state_dict(self, state_dict, strict, assign)
-        except BaseException:
-            nn.Module.load_state_dict(self, backup)
-            self._state, self._settings = state, settings
-            raise
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return super().state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        packed = self._packed()
-        contents = {**vars(self), "_modules": self._modules, "_packed_state": packed}
-        return {k: v for k, v in contents.items() if k not in ("_state", "_snapshot", "_trainable")}
+        contents = {**vars(self), "_packed_state": self._packed(), "_modules": self._modules}
+        unsaved = ("_state", "_snapshot", "_trainable", "_lock")
+        return {name: value for name, value in contents.items() if name not in unsaved}
 
     def __setstate__(self, contents: dict[str, Any]) -> None:
         packed = contents.pop("_packed_state")
-        super().__setstate__(contents)
+        super().__setstate__({**contents, "_lock": threading.RLock()})
+        storage.check(packed, self._like.shape[-1])
         self._unpack(packed)

@@ -1,15 +1,19 @@
 """Taking over the posterior of a stock BoTorch model."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from botorch.exceptions.errors import UnsupportedError
-from botorch.models import SingleTaskGP, SingleTaskVariationalGP
+from botorch.models import ModelListGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.model import Model
 from gpytorch.kernels import GridInterpolationKernel, InducingPointKernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    _OneDimensionalLikelihood,
+)
 from gpytorch.variational import VariationalStrategy
 from torch import Tensor
 
@@ -19,16 +23,41 @@ from ..ovc.linalg import whiten
 from ..ovc.rows import Rows
 from ..ovc.snapshot import detached
 from ..ovc.strategy import OVCVariationalStrategy
-from ..ovc.stream import Stream
+from ..ovc.stream import EXACT_ROWS, Stream
 from ..ovc.summary import Basis, Summary
 from .memory import Archive, Memory
 from .module_prior import ModulePrior
+from .outputs import for_output
 from .state import State, Tally
 
 if TYPE_CHECKING:
     from .online_gp import OnlineVariationalGP
 
 Online = TypeVar("Online", bound="OnlineVariationalGP")
+
+
+def members(model: Model) -> list[Model]:
+    """A model as a list of models with one output each, where it can be split."""
+    if isinstance(model, ModelListGP):
+        return [single for member in model.models for single in members(member)]
+    if type(model) is not SingleTaskGP or model.num_outputs == 1 or model.batch_shape:
+        return [model]
+    singles = []
+    for i in range(model.num_outputs):
+        single = copy(model)
+        single._modules = dict(model._modules)
+        for name in ("likelihood", "covar_module", "mean_module", "outcome_transform"):
+            if hasattr(model, name):
+                setattr(single, name, for_output(getattr(model, name), i, model.num_outputs))
+        single.train_inputs, single.train_targets = (
+            (model.train_inputs[0][i],),
+            model.train_targets[i],
+        )
+        if model._has_transformed_inputs:
+            single._original_train_inputs = model._original_train_inputs[i]
+        single._num_outputs, single._aug_batch_shape = 1, torch.Size()
+        singles.append(single)
+    return singles
 
 
 def obstacle(model: Model) -> str | None:
@@ -42,7 +71,10 @@ def obstacle(model: Model) -> str | None:
         return "it overrides forward or posterior"
     if model.num_outputs != 1 or model.batch_shape:
         return "it has several outputs or a batch shape"
-    if not isinstance(model.likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood):
+    if not isinstance(
+        model.likelihood,
+        GaussianLikelihood | FixedNoiseGaussianLikelihood | _OneDimensionalLikelihood,
+    ):
         return f"its likelihood is a {type(model.likelihood).__name__}"
     try:
         _raw_inputs(model)
@@ -60,11 +92,11 @@ def obstacle(model: Model) -> str | None:
 
 
 @detached
-def convert(cls: type[Online], model: Model, least_budget: int, options: dict[str, Any]) -> Online:
+def convert(cls: type[Online], model: Model, options: dict[str, Any]) -> Online:
     """See `OnlineVariationalGP.from_model`."""
     if (reason := obstacle(model)) is not None:
         raise UnsupportedError(
-            "Expected a single-output SingleTaskGP or SingleTaskVariationalGP, but cannot convert "
+            "Expected a SingleTaskGP or a single-output SingleTaskVariationalGP, but cannot convert "
             f"this {type(model).__name__}: {reason}. Build an OnlineVariationalGP from its data."
         )
     is_exact = isinstance(model, SingleTaskGP)
@@ -80,10 +112,10 @@ def convert(cls: type[Online], model: Model, least_budget: int, options: dict[st
     )
     x, budget = _raw_inputs(model), options.pop("inducing_points", None)
     if is_exact:
-        budget = max(len(x), least_budget) if budget is None else budget
+        budget = max(len(x), EXACT_ROWS) if budget is None else budget
         gp = cls(x[:0], x[:0, 0], **modules, inducing_points=budget, **options)
         rows = _training_rows(model, x, inner.train_targets, gp._state.prior)
-        gp._state = gp._state.update(rows, gp._settings.policy, None)
+        gp._state = gp._state.update(rows, gp._settings, hold_all=True)
     else:
         strategy = inner.variational_strategy
         points = _untransformed(model, strategy.inducing_points)
@@ -93,7 +125,8 @@ def convert(cls: type[Online], model: Model, least_budget: int, options: dict[st
                 "and then assign to the result's `inducing_points`."
             )
         gp = cls(x[:0], x[:0, 0], **modules, inducing_points=points, **options)
-        gp._state = _variational_state(model, x, points, gp._freeze(nugget=strategy.jitter_val))
+        gp._settings = replace(gp._settings, nugget=strategy.jitter_val)
+        gp._state = _variational_state(model, x, points, gp._freeze())
     gp._settings = replace(gp._settings, provisional=False)
     return gp
 
@@ -121,7 +154,8 @@ def _training_rows(model: Model, x: Tensor, targets: Tensor, prior: ModulePrior)
     noise = torch.full_like(y, torch.nan)
     if prior.needs_noise:
         noise = model.likelihood.noise_covar.noise.to(y).expand_as(y) * prior.noise_unit
-    return Rows(x.to(torch.float64, copy=True), y, noise)
+    rows = Rows(x.to(torch.float64, copy=True), y, noise)
+    return rows if prior.observer is None else prior.observer.label(rows, "its targets", {})
 
 
 def _variational_state(model: Model, x: Tensor, points: Tensor, prior: ModulePrior) -> State:
@@ -135,16 +169,22 @@ def _variational_state(model: Model, x: Tensor, points: Tensor, prior: ModulePri
 
     recent, memory, sums = Rows.empty(x), Memory.empty(x), algebra.implied_sums(moments)
     if type(strategy) is VariationalStrategy and hasattr(model.model, "train_targets"):
-        memory = memory.add(_training_rows(model, x, model.model.train_targets, prior))
-    if sums.C.trace() > 2 * Archive.empty(basis).absorb(memory.rows).sums.C.sum(0).trace() or not len(memory.rows):
+        rows = _training_rows(model, x, model.model.train_targets, prior)
+        memory, _ = memory.add(rows).revisited(basis, recent, prior.observer)
+    if sums.C.trace() > 2 * Archive.empty(basis).absorb(memory.rows).sums.C.sum(
+        0
+    ).trace() or not len(memory.rows):
         # q(u) knows of rows that we cannot see, so it stands in for all of them in refits.
         archive = Archive.empty(basis)
         archive.sums.c[1], archive.sums.C[1] = sums
         constant = whiten(torch.ones_like(sums.c), basis.lower)  # 1 ≈ φᵀ L⁻¹ 1
-        archive.level[1], archive.precision[1] = sums.C @ constant, (constant @ sums.C @ constant).abs()
+        archive.level[1], archive.precision[1] = (
+            sums.C @ constant,
+            (constant @ sums.C @ constant).abs(),
+        )
         memory = replace(Memory.empty(x), archive=archive)
     for rows in getattr(strategy, "_exact_rows", ()):
         y, noise = prior.offset + prior.scale * rows.y, prior.noise_unit * rows.noise
         recent = recent + Rows(_untransformed(model, rows.x).to(y), y, noise)
     stream = Stream.of(Summary(basis, moments), recent, blank=False)
-    return State.of(prior, stream, memory, Tally().add(memory.rows + recent, 0, has_noise=True))
+    return State.of(prior, stream, memory, Tally.of(memory.rows + recent))

@@ -6,18 +6,30 @@ to wherever the data lie. A change of units then leaves the predictions unchange
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
+from typing import Any
 
 import torch
 from botorch.models.kernels import CategoricalKernel
 from gpytorch import Module
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
-from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    LaplaceLikelihood,
+    Likelihood,
+    StudentTLikelihood,
+)
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
+from ..likelihoods import PairwiseLikelihood
 from ..ovc.linalg import spread_of
+from ..ovc.observer import Observer
+from ..ovc.pivoting import even_sample
+from ..ovc.rows import Rows
 from .module_prior import Modules, split_outcome_transform
 
 LEAST_NOISE = 1e-6
@@ -63,13 +75,30 @@ class Getter:
         return self.get(module)
 
 
+class AdaptiveMatern(MaternKernel):
+    """A Matérn kernel whose smoothness `fit` chooses. It is a buffer, so that it is saved."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register_buffer("smoothness", torch.tensor(2.5))
+
+    @property
+    def nu(self) -> float:
+        return self.smoothness.item()
+
+    @nu.setter
+    def nu(self, value: float) -> None:
+        if hasattr(self, "smoothness"):
+            self.smoothness.fill_(value)
+
+
 def default_kernel(width: int, cat_dims: Sequence[int] = ()) -> Kernel:
-    """A scaled Matérn-5/2 kernel with a length-scale per input, times one on any categories."""
+    """A scaled Matérn kernel with a length-scale per input, times one on any categories."""
     ordered = [i for i in range(width) if i not in cat_dims]
     parts = []
     if ordered:
         columns = ordered if cat_dims else None
-        matern = MaternKernel(nu=2.5, ard_num_dims=len(ordered), active_dims=columns)
+        matern = AdaptiveMatern(ard_num_dims=len(ordered), active_dims=columns)
         mode = math.exp(math.sqrt(2) - 3) * math.sqrt(len(ordered))
         parts.append(_with_prior(matern, "lengthscale", mode, math.sqrt(3)))
     if cat_dims:
@@ -79,8 +108,10 @@ def default_kernel(width: int, cat_dims: Sequence[int] = ()) -> Kernel:
     return _with_prior(ScaleKernel(product), "outputscale", 1.0, 1.0)
 
 
-def default_likelihood() -> GaussianLikelihood:
-    """Gaussian noise that is expected to be small beside the signal."""
+def default_likelihood(known_noise: Tensor | None = None) -> Likelihood:
+    """Gaussian noise that is known, or else learnt and expected to be small beside the signal."""
+    if known_noise is not None:
+        return FixedNoiseGaussianLikelihood(torch.ones_like(known_noise))
     likelihood = GaussianLikelihood(noise_constraint=GreaterThan(LEAST_NOISE))
     _with_prior(likelihood.noise_covar, "noise", math.exp(-5), 1.0)
     return likelihood
@@ -98,15 +129,47 @@ def train_transform(transform: nn.Module, *data: Tensor) -> None:
     transform.eval()
 
 
-def calibrate(modules: Modules, x: Tensor, y: Tensor, restart: Sequence[str] = ()) -> None:
+def has_units(likelihood: Likelihood) -> bool:
+    """Whether targets are measurements, which may be standardised, rather than labels or counts."""
+    kinds = (
+        GaussianLikelihood | FixedNoiseGaussianLikelihood | StudentTLikelihood | LaplaceLikelihood
+    )
+    return isinstance(likelihood, kinds)
+
+
+def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The constant f that suits the labels best, and how much f seems to vary about it."""
+    labels = labels[~labels[:, 0].isnan()]
+    labels = labels[even_sample(len(labels), 512, labels.device)]
+    centre, width = labels.new_zeros(()), 20.0
+    for _ in range(4):  # a grid over asinh(f), from ±1e8 down to a part in 1e5
+        grid = centre + torch.linspace(-width, width, 81).to(labels)
+        scores = labels.new_full((len(grid),), -math.inf)
+        for i, f in enumerate(grid.sinh()):
+            with suppress(ValueError):  # beyond what the likelihood accepts
+                scores[i] = observer.log_prob(f.expand(len(labels)), labels).sum()
+        # The penalty keeps the level finite when all labels are alike.
+        centre, width = grid[(scores.nan_to_num(-math.inf) - grid.square()).argmax()], width / 20
+    with torch.enable_grad():
+        f = centre.sinh().expand(len(labels)).clone().requires_grad_()
+        (slope,) = torch.autograd.grad(observer.log_prob(f, labels).sum(), f)
+    # One Newton step from the level scatters by the variance of f plus that of the noise.
+    noise = observer.fantasy_noise(f.detach(), torch.zeros_like(f), labels[:, 1:])
+    excess = (slope.square().sum() - noise.reciprocal().sum()) / noise.pow(-2).sum()
+    return centre.sinh(), excess.nan_to_num(1.0).clamp(1, 1 + centre.sinh().square().item())
+
+
+def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] = ()) -> None:
     """Fit the transforms and the default hyperpriors to the scale of the data.
 
     Args:
         modules: A float64 copy of a model's modules.
-        x: `n x d` raw inputs.
-        y: `n` targets, after any warping outcome transform.
+        rows: The data, after any warping outcome transform.
+        width: The number of input columns.
         restart: Modules whose default hyperparameters go to the modes of their priors.
     """
+    x, y = rows.unpaired(width).x, rows.y if rows.labels is None else rows.labels[:, 0]
+    y = y[~y.isnan()]
     if hasattr(modules, "input_transform"):
         train_transform(modules.input_transform, x)
         x = modules.input_transform.preprocess_transform(x)
@@ -114,9 +177,13 @@ def calibrate(modules: Modules, x: Tensor, y: Tensor, restart: Sequence[str] = (
     if standardize is not None:
         train_transform(standardize, y.unsqueeze(-1))
         y = standardize(y.unsqueeze(-1))[0].squeeze(-1)
-    variance = spread_of(y).square()
+    level, variance = y.mean(), spread_of(y).square()
     if standardize is not None and y.std(0, correction=0) == 0:
         variance = torch.ones_like(variance)
+    if isinstance(modules.likelihood, PairwiseLikelihood):
+        level, variance = torch.zeros_like(level), torch.ones_like(variance)
+    elif rows.labels is not None and standardize is None and not has_units(modules.likelihood):
+        level, variance = latent_level_and_variance(Observer(modules.likelihood), rows.labels)
 
     for name, module, prior, *_ in modules.named_priors():
         if not isinstance(prior, DataScaledPrior) or isinstance(module, CategoricalKernel):
@@ -132,4 +199,4 @@ def calibrate(modules: Modules, x: Tensor, y: Tensor, restart: Sequence[str] = (
         if getattr(module, f"raw_{prior.attribute}").requires_grad:
             setattr(module, prior.attribute, value)
     if "mean_module" in restart:
-        modules.mean_module.constant = y.mean()
+        modules.mean_module.constant = level

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,18 +12,20 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 from torch import Tensor
 
 from ..ovc.kernels import is_smooth_stationary
+from ..ovc.linalg import spread_of
 from ..ovc.pivoting import even_sample
 from ..ovc.rows import Rows
 from ..ovc.stream import Policy, elect
 from ..ovc.summary import Summary
-from ..ovc.linalg import spread_of
-from .defaults import input_ranges
+from .defaults import AdaptiveMatern, input_ranges
 from .module_prior import ModulePrior, Modules
-from .objectives import collapsed_bound, log_evidence, log_hyperprior
+from .objectives import collapsed_bound, log_evidence, log_hyperprior, variational_bound
 from .optimiser import Coordinate, evaluate, hyperparameter_coordinates, minimise
+from .settings import Settings
 
-MAX_ROWS = 8192
+MAX_ROWS = 4096
 """Hyperparameters are learnt from an even sample of at most this many rows, or 16 per point."""
+BLOCK_ROWS = 256
 
 
 @dataclass
@@ -31,71 +34,130 @@ class Problem:
 
     Attributes:
         modules: Holds them.
-        rows: The data.
-        nugget: White noise that is part of f.
-        inducing_points: None for the exact GP.
+        rows: The data. Their sites, if any, follow the search.
+        settings: The model's.
+        inducing_points: Those of the bound.
         report: Called with the loss per row after each step.
+        blocks: If given, the objective is the sum of the exact GP's over these sets of rows.
     """
 
     modules: Modules
     rows: Rows
-    nugget: float
-    inducing_points: Tensor | None
+    settings: Settings
+    inducing_points: Tensor
     report: Callable[[float], None]
+    blocks: list[Rows] | None = None
 
     def prior(self) -> ModulePrior:
-        return ModulePrior(self.modules, self.rows.x, self.nugget)
+        return ModulePrior(self.modules, self.inducing_points, self.settings)
 
     def loss(self) -> Tensor:
-        if self.inducing_points is None:
-            value = log_evidence(self.prior(), self.rows)
+        prior, count = self.prior(), len(self.rows)
+        if prior.observer is not None:
+            points = None if self.blocks else self.inducing_points
+            value, self.rows = variational_bound(prior, prior.observer, points, self.rows)
+        elif self.blocks:
+            value = torch.stack([log_evidence(prior, rows) for rows in self.blocks]).sum()
+            count = sum(map(len, self.blocks))
         else:
-            value = collapsed_bound(self.prior(), self.inducing_points, self.rows)
-        return -(value + log_hyperprior(self.modules)) / len(self.rows)
+            value = collapsed_bound(prior, self.inducing_points, self.rows)
+        return -(value + log_hyperprior(self.modules)) / count
 
     def sample(self, count: int) -> "Problem":
         return replace(self, rows=self.rows[even_sample(len(self.rows), count, self.rows.x.device)])
 
+    def inputs(self) -> Tensor:
+        return self.rows.unpaired(self.inducing_points.shape[-1]).x
+
     def descend(self, max_steps: int, tolerance: float, *more: Coordinate) -> None:
-        mean_unit = spread_of(self.rows.y) / self.prior().scale
-        coordinates = [*hyperparameter_coordinates(self.modules, mean_unit), *more]
+        prior = self.prior()
+        deviation = prior.kernel.diagonal(prior.embed(self.inputs()[:64]).features).mean().sqrt()
+        coordinates = [*hyperparameter_coordinates(self.modules, deviation / prior.scale), *more]
         minimise(self.loss, coordinates, max_steps, tolerance, self.report)
+
+    def pivots(self, policy: Policy) -> Tensor:
+        """Inducing points chosen afresh under the present hyperparameters."""
+        chosen = elect(
+            Summary.of_nothing(self.prior(), self.inducing_points[:0]), self.rows, policy
+        )
+        assert chosen is not None
+        return chosen[0]
 
 
 def fit_exact(problem: Problem, max_steps: int) -> None:
-    """Maximise the exact marginal likelihood."""
+    """Maximise the exact marginal likelihood, or under another likelihood the dense ELBO."""
+    problem.blocks = problem.blocks or [problem.rows]
     _choose_start(problem)
     problem.descend(max_steps, 1e-4)
+    _choose_smoothness(problem, max_steps)
 
 
-def fit_sparse(problem: Problem, policy: Policy, relocate: bool, max_steps: int) -> Tensor:
-    """Maximise the collapsed bound. Returns the inducing points, new ones if `relocate`."""
-    assert problem.inducing_points is not None
-    size = len(problem.inducing_points)
-    problem = problem.sample(max(MAX_ROWS, 16 * size))
-    rough = problem.sample(max(1024, 4 * size))
+def fit_sequence(problem: Problem, max_steps: int) -> None:
+    """Maximise the exact marginal likelihoods of the newest runs of rows, and of a sample of all.
+
+    On a path, the next row is predicted from the newest ones, which the model holds exactly. The
+    bound cannot see that, and would call all that the inducing points miss noise.
+    """
+    rows = problem.rows[-4 * BLOCK_ROWS :]
+    problem.blocks = [
+        rows[max(end - BLOCK_ROWS, 0) : end] for end in range(len(rows), 0, -BLOCK_ROWS)
+    ]
+    if len(problem.rows) > 2 * BLOCK_ROWS:
+        problem.blocks.append(problem.sample(BLOCK_ROWS).rows)
+    fit_exact(problem, max_steps)
+
+
+def fit_sparse(problem: Problem, relocate: bool, max_steps: int) -> Tensor:
+    """Maximise the bound. Returns the inducing points, new ones if `relocate`."""
+    policy = problem.settings.policy
+    rough = problem.sample(max(1024, 2 * len(problem.inducing_points)))
+    if relocate and policy.tolerance is not None:  # too few points would hide any fine structure
+        rough.inducing_points = rough.pivots(
+            replace(policy, budget=min(policy.budget, 256), tolerance=None)
+        )
     _choose_start(rough)
     rough.descend(min(max_steps, 15), 1e-3)
-    if not relocate:
-        problem.descend(max_steps, 1e-3)
-        assert problem.inducing_points is not None
-        return problem.inducing_points
+    _choose_smoothness(rough, min(max_steps, 15))
+    points = problem.pivots(policy) if relocate else problem.inducing_points
+    problem = replace(problem, inducing_points=points).sample(max(MAX_ROWS, 16 * len(points)))
 
     prior = problem.prior()
-    pivots = elect(Summary.of_nothing(prior, problem.rows.x[:0]), problem.rows, policy)
-    assert pivots is not None
-    points = problem.inducing_points = pivots[0]
     transform = prior.input_transform
     is_affine = transform is None or isinstance(transform, AffineInputTransform)
-    if not (is_affine and is_smooth_stationary(prior.kernel)):
+    if not (relocate and is_affine and is_smooth_stationary(prior.kernel)):
         problem.descend(max_steps, 1e-3)
         return points
     # Each point sees about 1/M of the rows, so its steps must be √M times longer.
-    x = problem.rows.x
-    unit = 0.3 * math.sqrt(size) * spread_of(x)
+    x = problem.inputs()
+    unit = 0.3 * math.sqrt(len(points)) * spread_of(x)
     locations = Coordinate.linear(points.requires_grad_(), unit, x.amin(0), x.amax(0))
     problem.descend(max_steps, 2e-3, locations)
     return points.detach()
+
+
+def _choose_smoothness(problem: Problem, max_steps: int) -> None:
+    """Try the default kernel at other smoothnesses, where there are rows enough to tell them apart."""
+    kernels = [m for m in problem.modules.modules() if isinstance(m, AdaptiveMatern)]
+    if (
+        not kernels
+        or len(problem.rows) < 12 * 2 ** kernels[0].ard_num_dims
+        or kernels[0].ard_num_dims > 3
+    ):
+        return
+
+    def cost() -> float:  # in nats; a rougher kernel must earn its place
+        value = evaluate(problem.loss)
+        return math.inf if value is None else value.item() * len(problem.rows) - 3 * kernels[0].nu
+
+    first = kernels[0].nu
+    results = [(cost(), deepcopy(problem.modules.state_dict()))]
+    for nu in [nu for nu in (2.5, 1.5, 0.5) if nu != first]:
+        kernels[0].nu = nu
+        problem.descend(max_steps, 1e-3)
+        results.append((cost(), deepcopy(problem.modules.state_dict())))
+        if nu < first and results[-1][0] > results[0][0]:  # rougher still would be worse
+            break
+    problem.modules.load_state_dict(min(results, key=lambda result: result[0])[1])
 
 
 def _choose_start(problem: Problem) -> None:
@@ -104,7 +166,7 @@ def _choose_start(problem: Problem) -> None:
     The likelihood is flat when they are far too short, and calls everything noise when they are
     far too long. Gradients lead out of neither.
     """
-    features = problem.prior().embed(problem.rows.x).features
+    features = problem.prior().embed(problem.inputs()).features
     kernels = [
         kernel
         for kernel in problem.modules.covar_module.modules()

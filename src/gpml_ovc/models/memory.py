@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..ovc import algebra
+from ..ovc import algebra, sites
 from ..ovc.algebra import Sums
 from ..ovc.linalg import JITTER, eye_like, whiten
+from ..ovc.observer import Observer
 from ..ovc.pivoting import even_sample, sample_priority
 from ..ovc.rows import Rows
 from ..ovc.summary import Basis, Summary
@@ -41,13 +42,24 @@ class Archive:
         c, C, level, precision = (t.clone() for t in (*self.sums, self.level, self.precision))
         learnt = rows.noise.isnan()
         for kind, chosen in enumerate((learnt, ~learnt)):
-            for features, residuals, noise, _ in self.basis.regression(rows[chosen]):
+            part = rows if chosen.all() else rows[chosen]
+            for features, residuals, noise, _ in self.basis.regression(part):
                 sums = algebra.data_sums(features, residuals, noise)
                 c[kind] += sums.c
                 C[kind] += sums.C
                 level[kind] += noise.reciprocal() @ features
                 precision[kind] += noise.reciprocal().sum()
         return Archive(self.basis, Sums(c, C), level, precision)
+
+    def __add__(self, other: "Archive") -> "Archive":
+        """The archive of both sets of rows, which must share a basis."""
+        sums = algebra.add_sums(self.sums, other.sums)
+        return Archive(self.basis, sums, self.level + other.level, self.precision + other.precision)
+
+    def scaled(self, weight: Tensor) -> "Archive":
+        """With the precision of each kind of row multiplied by its weight."""
+        sums = Sums(weight[:, None] * self.sums.c, weight[:, None, None] * self.sums.C)
+        return Archive(self.basis, sums, weight[:, None] * self.level, weight * self.precision)
 
     def moved(self, basis: Basis) -> "Archive":
         """The archive on other inducing points, under the same prior."""
@@ -89,9 +101,7 @@ class Archive:
         weight = weight / (1 + error * weight * self.precision / spare)
         c, C = self.sums
         c = c - C @ solution[:, -1] - change.mean() * self.level
-        sums = Sums(weight[:, None] * c, weight[:, None, None] * C)
-        weighted = Archive(self.basis, sums, weight[:, None] * self.level, weight * self.precision)
-        return weighted._projected(basis, solution[:, :-1])
+        return replace(self, sums=Sums(c, C)).scaled(weight)._projected(basis, solution[:, :-1])
 
     def summary(self) -> Summary:
         """The posterior given the archived rows alone."""
@@ -141,12 +151,31 @@ class Memory:
         """The memory under another prior."""
         if self.archive is None:
             return self
-        x = self.rows.x
+        x = self.rows.unpaired(basis.inputs.shape[-1]).x
         probes = x[even_sample(len(x), max(MEMORY_SIZE, 4 * len(basis)), x.device)]
         return replace(self, archive=self.archive.carried(basis, probes, noise_ratio))
 
+    def faded(self, factor: float) -> "Memory":
+        """The memory with the weight of all its rows multiplied by `factor`."""
+        archive = self.archive and self.archive.scaled(
+            self.archive.precision.new_full((2,), factor)
+        )
+        return replace(self, rows=self.rows.faded(factor), archive=archive)
+
+    def revisited(
+        self, basis: Basis, recent: Rows, observer: Observer | None
+    ) -> tuple["Memory", Rows]:
+        """The memory and some later rows, with all their sites found afresh given the archive."""
+        if observer is None:
+            return self, recent
+        rows = sites.against(observer, self._archived(basis), self.rows + recent)
+        return replace(self, rows=rows[: len(self.rows)]), rows[len(self.rows) :]
+
     def summary(self, basis: Basis) -> Summary:
         """The posterior given all rows, on inducing points that share the archive's prior."""
+        return self._archived(basis).absorb(self.rows)
+
+    def _archived(self, basis: Basis) -> Summary:
         if self.archive is None:
-            return Summary(basis, algebra.prior_moments(basis.lower)).absorb(self.rows)
-        return self.archive.moved(basis).summary().absorb(self.rows)
+            return Summary(basis, algebra.prior_moments(basis.lower))
+        return self.archive.moved(basis).summary()

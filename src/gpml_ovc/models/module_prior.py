@@ -1,18 +1,25 @@
 """The prior that a BoTorch-style model's modules define, in the units of its targets."""
 
+import math
 from collections.abc import Mapping
 from copy import deepcopy
 
 import gpytorch
 import torch
+from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import ChainedOutcomeTransform, OutcomeTransform, Standardize
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
+from gpytorch.means import Mean
 from linear_operator.operators import KernelLinearOperator, LinearOperator
 from torch import Tensor, nn
 
-from ..ovc.kernels import as_function
+from ..likelihoods import PairwiseLikelihood
+from ..ovc.kernels import Differences, as_function
+from ..ovc.observer import Observer
 from ..ovc.prior import Points, Prior
 from ..ovc.rows import Rows
+from .settings import Settings
 
 
 class Modules(gpytorch.Module):
@@ -23,6 +30,16 @@ class Modules(gpytorch.Module):
         for name, module in deepcopy(dict(modules)).items():
             self.add_module(name, module)
         self.double().eval()
+
+    def signature(self) -> list[str]:
+        """What the modules are, in the ways that their tensors do not show."""
+        kinds = Kernel | Mean | Likelihood | InputTransform | OutcomeTransform
+        return sorted(
+            f"{name} {type(module).__name__}"
+            + (f"(nu={module.nu})" if "nu" in vars(module) else "")
+            for name, module in self.named_modules()
+            if isinstance(module, kinds)
+        )
 
 
 def split_outcome_transform(
@@ -50,33 +67,50 @@ class ModulePrior(Prior):
         offset: That `Standardize`'s mean.
         scale: Its standard deviation.
         learnt_noise: The noise of a row that came without one, or NaN if the likelihood has none.
+        observer: The likelihood, if it is not Gaussian.
+        has_labels: Whether observations are yes or no, under a probit link.
     """
 
-    def __init__(self, modules: Modules, like: Tensor, nugget: float = 0.0) -> None:
-        self.modules, self.unscaled_nugget = modules, nugget
+    def __init__(self, modules: Modules, like: Tensor, settings: Settings) -> None:
+        """`like` is a `... x d` tensor on the model's device."""
+        self.modules, self.width = modules, like.shape[-1]
         self.input_transform = getattr(modules, "input_transform", None)
         self.warps, standardize = split_outcome_transform(modules)
         one = like.new_ones((), dtype=torch.float64)
         self.offset = 0 * one if standardize is None else standardize.means.squeeze()
         self.scale = one if standardize is None else standardize.stdvs.squeeze()
         self.noise_unit = self.scale.square()
-        self.nugget = nugget * self.noise_unit if nugget else 0.0
+        self.nugget = settings.nugget * self.noise_unit if settings.nugget else 0.0
         self.kernel = as_function(modules.covar_module, torch.float64, self.noise_unit)
 
-        mean = modules.mean_module
-        self._constant = None
-        if type(mean) is gpytorch.means.ConstantMean:
-            self._constant = self.offset + self.scale * mean.constant
+        mean, likelihood = modules.mean_module, modules.likelihood
+        is_constant = type(mean) is gpytorch.means.ConstantMean
+        self._constant = self.offset + self.scale * mean.constant if is_constant else None
 
-        likelihood = modules.likelihood
         self.needs_noise = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        learnt, added = (
-            (torch.nan, likelihood.second_noise) if self.needs_noise else (likelihood.noise, 0.0)
-        )
+        self.is_pairwise = isinstance(likelihood, PairwiseLikelihood)
+        self.observer, learnt, added = None, torch.nan, 0.0
+        if self.needs_noise:
+            added = likelihood.second_noise
+        elif isinstance(likelihood, GaussianLikelihood):
+            learnt = likelihood.noise
+        else:
+            units = () if standardize is None else (self.offset, self.scale)
+            self.observer = Observer(likelihood, settings.site_method, *units)
+        self.has_labels = self.observer is not None and self.observer.is_probit
         self.learnt_noise = (learnt * self.noise_unit).squeeze()
         self._added_noise = (added * self.noise_unit).squeeze()
+        if self.is_pairwise:
+            self.kernel = Differences(
+                self.kernel, self.embed(one.expand(1, self.width)).features.shape[-1]
+            )
 
     def embed(self, x: Tensor) -> Points:
+        if x.shape[-1] > self.width:  # a comparison stands for (f(a) - f(b)) / √2
+            a, b = map(self.embed, x.split(self.width, dim=-1))
+            return Points(
+                torch.cat([a.features, b.features], dim=-1), (a.mean - b.mean) / math.sqrt(2)
+            )
         if self.input_transform is not None:
             x = self.input_transform.preprocess_transform(x)
         return self._with_mean(x)
@@ -91,7 +125,8 @@ class ModulePrior(Prior):
         return Points(features, self.offset + self.scale * self.modules.mean_module(features))
 
     def noise(self, rows: Rows) -> Tensor:
-        return torch.where(rows.noise.isnan(), self.learnt_noise, rows.noise + self._added_noise)
+        noise = torch.where(rows.noise.isnan(), self.learnt_noise, rows.noise + self._added_noise)
+        return noise if rows.weight is None else noise / rows.weight
 
     def lazy_covariance(self, features: Tensor) -> LinearOperator:
         return KernelLinearOperator(features, features, self.kernel)

@@ -1,17 +1,20 @@
-"""What fitting maximises."""
+"""What fitting maximises, and how it scores rows."""
 
 import math
+from dataclasses import replace
 
 import torch
 from gpytorch import Module
 from torch import Tensor
 
-from ..ovc import algebra
+from ..ovc import algebra, sites
 from ..ovc.linalg import add_diagonal, cholesky, whiten
+from ..ovc.observer import Observer
 from ..ovc.prior import Prior
 from ..ovc.process import Process
 from ..ovc.rows import Rows
 from ..ovc.summary import Basis
+from .state import State
 
 FITTING_JITTER = 1e-8
 """More than a posterior gets: a line search needs an objective that is smooth to many digits."""
@@ -41,6 +44,31 @@ def collapsed_bound(prior: Prior, inducing_points: Tensor, rows: Rows) -> Tensor
     G = cholesky(add_diagonal(C, 1.0))
     squares = squares - whiten(c, G).square().sum()
     return _log_normal(squares, log_determinant + 2 * G.diagonal().log().sum(), rows)
+
+
+def variational_bound(
+    prior: Prior, observer: Observer, inducing_points: Tensor | None, rows: Rows
+) -> tuple[Tensor, Rows]:
+    """The ELBO under any likelihood with q at its optimum, and the rows with the sites found."""
+    if inducing_points is None:
+        belief = sites.Belief.of_process(Process(prior, ()), rows.x, FITTING_JITTER)
+    else:
+        belief = sites.Belief.of_basis(Basis.at(prior, inducing_points, FITTING_JITTER), rows.x)
+    search = sites.Search(replace(observer, method="natural"), belief, rows)
+    found = search.run(tolerance=1e-5)
+    return search.bound(found), search.as_rows(found.h, found.precision).detach()
+
+
+def log_predictive(state: State, rows: Rows) -> Tensor:
+    """The log density of each row on its own, in the units of the GP."""
+    prior = state.prior
+    if prior.observer is not None:
+        return sites.log_predictive(prior.observer, state.process, rows)
+    prediction = state.process.at(prior.embed(rows.x))
+    deviation = (prediction.variance() + prior.noise(rows)).sqrt()
+    return torch.distributions.Normal(prediction.mean(), deviation, validate_args=False).log_prob(
+        rows.y
+    )
 
 
 def log_hyperprior(modules: Module) -> Tensor | float:

@@ -13,6 +13,7 @@ from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from ..ovc.linalg import serial_blas
+from ..ovc.sites import SiteError
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def evaluate(loss: Callable[[], Tensor]) -> Tensor | None:
     """The loss, or None at hyperparameters so extreme that it cannot be computed."""
     try:
         value = loss()
-    except NotPSDError:
+    except (NotPSDError, SiteError, ValueError):
         return None
     return value if value.isfinite() else None
 

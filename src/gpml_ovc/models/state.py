@@ -4,18 +4,21 @@ A model changes by swapping one state for the next, so a call that fails leaves 
 a conditioned model can share its parent's tensors.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import astuple, dataclass, replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from ..ovc.process import Process
+from ..ovc import sites
+from ..ovc.process import Prediction, Process
 from ..ovc.rows import Rows, observed, require_unbatched
-from ..ovc.stream import Policy, Stream, elect, fold
+from ..ovc.stream import Stream
 from ..ovc.summary import Basis, Summary
 from .memory import Memory
 from .module_prior import ModulePrior
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,20 @@ class Tally:
     with_noise: int = 0  # rows that came with their own noise variance
     total_noise: float = 0.0
 
-    def add(self, rows: Rows, skipped: int, has_noise: bool) -> "Tally":
-        noise = rows.noise[~rows.noise.isnan()] if has_noise else rows.noise[:0]
+    @classmethod
+    def of(cls, rows: Rows, skipped: int = 0) -> "Tally":
+        if rows.labels is not None:
+            return cls(len(rows), skipped)
+        count, total = torch.stack([(~rows.noise.isnan()).sum(), rows.noise.nansum()]).tolist()
+        return cls(len(rows), skipped, int(count), total)
+
+    def __add__(self, other: "Tally") -> "Tally":
         return Tally(
-            self.seen + len(rows),
-            self.skipped + skipped,
-            self.with_noise + len(noise),
-            self.total_noise + (noise.sum().item() if has_noise else 0.0),
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
+
+    def __neg__(self) -> "Tally":
+        return Tally(*(-value for value in astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -82,52 +91,123 @@ class State:
     def held_rows(self) -> Rows:
         return self.memory.rows + self.stream.recent
 
-    def unseen(self, x: Tensor) -> Rows:
-        """Rows at `x` whose targets are still to come, with the noise that they should have."""
-        noise = torch.nan
-        if self.prior.needs_noise:
-            noise = self.tally.total_noise / max(self.tally.with_noise, 1)
-        unknown = x.new_full(x.shape[-2:-1], noise)
-        return Rows(x, unknown, unknown)
+    def usual_arguments(self) -> Tensor:
+        """The likelihood's per-row arguments for a future row: its defaults, or else the medians."""
+        assert self.prior.observer is not None
+        defaults, like = self.prior.observer.arguments.values(), self.basis.inputs
+        usual = like.new_tensor([math.nan if value is None else value for value in defaults])
+        if None in defaults and (labels := self.held_rows().labels) is not None:
+            usual = usual.where(~usual.isnan(), labels[:, 1:].nanmedian(0).values)
+        return usual.nan_to_num(1.0)
+
+    def future_noise(self, prediction: Prediction) -> Tensor:
+        """`Rows.noise` for observations that are yet to be made at these points."""
+        prior, features = self.prior, prediction.points.features
+        if prior.observer is not None:
+            return prior.observer.fantasy_noise(
+                prediction.mean(), prediction.variance(), self.usual_arguments()
+            )
+        return features.new_full(features.shape[-2:-1], self.usual_noise())
+
+    def usual_noise(self) -> float:
+        """The mean of the known noise variances, or NaN if the likelihood learns its own."""
+        if not self.prior.needs_noise:
+            return math.nan
+        return self.tally.total_noise / max(self.tally.with_noise, 1)
+
+    def anticipate(self, x: Tensor, noise: Tensor | None = None) -> tuple[Prediction, Rows]:
+        """The prediction for future observations at x, and their rows, whose targets are to be set.
+
+        Under a pairwise likelihood those are the comparisons of all pairs among x.
+        """
+        if self.prior.is_pairwise and noise is None:
+            if x.shape[-2] < 2:
+                raise ValueError(
+                    "Expected at least 2 points to compare, but got 1. Use q=2 or more."
+                )
+            first, second = torch.triu_indices(x.shape[-2], x.shape[-2], 1, device=x.device)
+            x = torch.cat([x[..., first, :], x[..., second, :]], dim=-1)
+        prediction = self.process.at(self.prior.embed(x))
+        noise = self.future_noise(prediction) if noise is None else noise
+        return prediction, Rows(x, noise, noise)
 
     def condition(self, rows: Rows, process: Process | None = None) -> "State":
         """Condition exactly on rows. `process` is the result, if the caller has it already."""
-        process = self.process.condition(rows) if process is None else process
+        if process is None:
+            rows = sites.against(self.prior.observer, self.process, rows)
+            process = self.process.condition(rows)
         return replace(self, conditioned=(*self.conditioned, rows), process=process)
 
-    def settled(self, policy: Policy, memory_size: int | None) -> "State":
+    def settled(self, settings: Settings) -> "State":
         """The state with the rows that it was conditioned on made part of its stream."""
         state = self
         if self.conditioned:
             state = replace(self, conditioned=(), process=self.stream.process)
         for rows in self.conditioned:
             require_unbatched(rows, "Updating or fitting a conditioned model")
-            state = state.update(rows.detach(), policy, memory_size)
+            state = state.update(rows.detach(), settings, hold_all=True)
         return state
 
-    def update(
-        self, rows: Rows, policy: Policy, memory_size: int | None, has_noise: bool = True
-    ) -> "State":
-        """Absorb unbatched rows. With no `memory_size`, all of them are held."""
-        state, given, rows = self.settled(policy, memory_size), len(rows), observed(rows)
-        tally = state.tally.add(rows, given - len(rows), has_noise)
-        memory, summary = state.memory, state.stream.summary
-        due, recent = state.stream.split(rows, policy)
-        if not len(due):
-            stream = state.stream.holding(rows, recent)
-            return State.of(self.prior, stream, memory, tally)
-        memory = memory.add(due)
-        if memory_size is None or len(memory.rows) <= memory_size:
-            summary = fold(summary, due, policy)
+    def update(self, rows: Rows, settings: Settings, hold_all: bool = False) -> "State":
+        """Absorb unbatched rows. `hold_all` lets the memory exceed its size."""
+        state, given, rows = self.settled(settings), len(rows), observed(rows)
+        stream, memory, tally = (
+            state.stream,
+            state.memory,
+            state.tally + Tally.of(rows, given - len(rows)),
+        )
+        if len(rows) and settings.half_life < math.inf:
+            ages = torch.arange(len(rows), -1, -1).to(rows.y)
+            factors = torch.exp2(-ages / settings.half_life).clamp_min(1e-60)
+            rows, factor = replace(rows, weight=factors[1:]), factors[0].item()
+            stream, memory = stream.faded(factor), memory.faded(factor)
+
+        policy, observer = settings.policy, self.prior.observer
+        if not (count := stream.num_due(len(rows), policy)):
+            return State.of(self.prior, stream.holding(rows, observer), memory, tally)
+        overflows = not hold_all and len(memory.rows) + count > settings.memory_size
+        size = settings.memory_size if overflows else len(memory.rows) + count
+        # Starting again from the archive wins back what each change of inducing points lost on the
+        # rows held, revisits their sites, and spares a large batch from being absorbed twice.
+        may_move = policy.move or len(stream.summary.basis) < policy.budget
+        afresh = overflows and (may_move or count > size or observer is not None)
+        if afresh or (observer is not None and 8 * count > len(memory.rows) > 0):
+            held, change = stream.election(rows, count, policy, observer)
+            basis = state.basis if change is None else state.basis.moved(*change)[0]
+            memory, recent = memory.add(held[:count]).revisited(basis, held[count:], observer)
+            memory = memory.trimmed(size, basis)
+            stream = Stream.of(memory.summary(basis), recent, blank=False)
         else:
-            change = elect(summary, due, policy)
-            basis = summary.basis if change is None else summary.basis.moved(*change)[0]
-            memory = memory.trimmed(memory_size, basis)
-            # Starting again from the archive wins back what each change of inducing points lost
-            # on the rows still held, and spares a large batch from being absorbed twice.
-            afresh = policy.move or change is not None or len(due) > memory_size
-            summary = memory.summary(basis) if afresh else summary.absorb(due)
-        return State.of(self.prior, Stream.of(summary, recent, blank=False), memory, tally)
+            stream, due = stream.folded(rows, count, policy, observer)
+            memory = memory.add(due).trimmed(size, stream.summary.basis)
+        return State.of(self.prior, stream, memory, tally)
+
+    def rebuilt(self, prior: ModulePrior, inducing_points: Tensor | None = None) -> "State":
+        """Absorb all rows afresh, under another prior or on other inducing points."""
+        inputs = self.basis.inputs if inducing_points is None else inducing_points
+        summary, memory, recent = Summary.of_nothing(prior, inputs), self.memory, self.stream.recent
+        if self.stream.blank:
+            recent = sites.against(prior.observer, Process.of(summary), recent)
+        else:
+            if prior is not self.prior:
+                noise_ratio = (self.prior.learnt_noise / prior.learnt_noise).nan_to_num(1.0)
+                memory = memory.carried(summary.basis, noise_ratio)
+            memory, recent = memory.revisited(summary.basis, recent, prior.observer)
+            summary = memory.summary(summary.basis)
+        stream = Stream.of(summary, recent, self.stream.blank)
+        return State.of(prior, stream, memory, self.tally, self.conditioned)
+
+    def keeping(self, kept: Tensor) -> "State":
+        """The state, still to be `rebuilt`, with only the held rows that a mask flags."""
+        old, new = kept.split([len(self.memory.rows), len(self.stream.recent)])
+        memory = replace(self.memory, rows=self.memory.rows[old], numbers=self.memory.numbers[old])
+        stream = replace(self.stream, recent=self.stream.recent[new])
+        return replace(
+            self,
+            stream=stream,
+            memory=memory,
+            tally=self.tally + -Tally.of(self.held_rows()[~kept]),
+        )
 
     def with_noise(self, noise: Tensor) -> "State":
         """The state, still to be `rebuilt`, with another noise variance for each row."""
@@ -143,17 +223,5 @@ class State:
             self,
             stream=replace(self.stream, recent=rows[count:]),
             memory=replace(self.memory, rows=rows[:count]),
-            tally=replace(self.tally, with_noise=len(rows), total_noise=noise.sum().item()),
+            tally=Tally.of(rows, self.tally.skipped),
         )
-
-    def rebuilt(self, prior: ModulePrior, inducing_points: Tensor | None = None) -> "State":
-        """Absorb all rows afresh, under another prior or on other inducing points."""
-        inputs = self.basis.inputs if inducing_points is None else inducing_points
-        summary, memory = Summary.of_nothing(prior, inputs), self.memory
-        if not self.stream.blank:
-            if prior is not self.prior:
-                noise_ratio = (self.prior.learnt_noise / prior.learnt_noise).nan_to_num(1.0)
-                memory = memory.carried(summary.basis, noise_ratio)
-            summary = memory.summary(summary.basis)
-        stream = Stream.of(summary, self.stream.recent, self.stream.blank)
-        return State.of(prior, stream, memory, self.tally, self.conditioned)

@@ -14,6 +14,33 @@ from .memory import Archive, Memory
 from .module_prior import ModulePrior
 from .state import State, Tally
 
+FORMAT_VERSION = 1
+
+
+def check(tensors: Mapping[str, Tensor], width: int) -> list[str]:
+    """Refuse saved state that cannot be read. Returns the signature of its modules."""
+    if (version := int(tensors["version"])) > FORMAT_VERSION:
+        raise ValueError(
+            f"Expected saved state of format {FORMAT_VERSION} or older, but got format {version}. "
+            "Upgrade gpml_ovc."
+        )
+    if (saved := tensors["like"].shape[-1]) != width:
+        raise ValueError(
+            f"Expected the state of a model with {width} input columns, but got one with {saved}. "
+            "Build the model on data of that width; it may have no rows."
+        )
+    return bytes(tensors["signature"].tolist()).decode().split("\n")
+
+
+def check_signature(saved: list[str], ours: list[str]) -> None:
+    """Refuse state that was made under another kernel, mean, likelihood or transform."""
+    if saved != ours:
+        raise ValueError(
+            f"Expected state saved with {sorted(set(ours) - set(saved)) or 'no other modules'}, but "
+            f"it was saved with {sorted(set(saved) - set(ours)) or 'none of those'}. Build the model "
+            "with the modules that the saved one had."
+        )
+
 
 def pack(state: State) -> dict[str, Tensor]:
     """All that `unpack` needs besides the prior. Factors of the kernel are left to recompute."""
@@ -43,7 +70,11 @@ def pack(state: State) -> dict[str, Tensor]:
 def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
     """The state that `pack` described, on the prior's device."""
     device = prior.scale.device
-    tensors = {name: tensor.to(device, torch.float64) for name, tensor in tensors.items()}
+    tensors = {
+        name: tensor.to(device, torch.float64)
+        for name, tensor in tensors.items()
+        if name != "signature"
+    }
     blank, count, seen, skipped, with_noise, total_noise = tensors["counts"].tolist()
     basis = Summary.of_nothing(prior, tensors["inducing_points"]).basis
     summary = Summary(basis, Moments(tensors["mean"], tensors["root"]))

@@ -62,7 +62,7 @@ class _DataSums(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(features, residuals, precision)
         weighted = features * precision.unsqueeze(-1)
-        return residuals @ weighted, weighted.mT @ features
+        return dot(weighted.mT, residuals), weighted.mT @ features
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,6 +108,14 @@ def absorb(moments: Moments, features: Tensor, residuals: Tensor, noise: Tensor)
     # W′ = W - W Aᵀ G⁻ᵀ (G + I)⁻¹ A  (Andrews' square-root update)
     shrinkage = unwhiten_dual(gain, add_diagonal(G, 1.0)) @ A
     return Moments(mean + dot(gain, surprise.squeeze(-2)), root - shrinkage)
+
+
+def discount(moments: Moments, factor: float) -> Moments:
+    """Multiply c̃ and C̃ by γ < 1, which moves q(v) back toward the prior."""
+    mean, root = moments
+    # S′ = (γ S⁻¹ + (1 - γ) I)⁻¹ = W (γ I + (1 - γ) Wᵀ W)⁻¹ Wᵀ, and m′ = m - (1 - γ) S′ m
+    root = whiten(root, cholesky(add_diagonal((1 - factor) * root.mT @ root, factor)))
+    return Moments(mean - (1 - factor) * dot(root, dot(root.mT, mean)), root)
 
 
 def extend_cholesky(lower: Tensor, below: Tensor, corner: Tensor) -> Tensor:

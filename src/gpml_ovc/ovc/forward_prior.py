@@ -8,11 +8,19 @@ import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.likelihoods import (
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    Likelihood,
+    MultitaskGaussianLikelihood,
+    _GaussianLikelihoodBase,
+)
 from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
 from .kernels import as_function, expand_batches
 from .prior import Points, Prior
+from .rows import Rows
 
 
 class ForwardPrior(Prior):
@@ -87,6 +95,36 @@ class _JointKernel:
 
     def diagonal(self, a: Tensor) -> Tensor:
         return self.forward(a).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).to(torch.float64)
+
+
+def gaussian_noise(
+    likelihood: Likelihood | None, rows: Rows, like: Tensor, is_given: bool
+) -> Tensor:
+    """The float64 noise variance of each row under a user's likelihood."""
+    is_fixed = isinstance(likelihood, FixedNoiseGaussianLikelihood)
+    if is_given:
+        added = likelihood.second_noise if likelihood is not None and is_fixed else 0.0
+        return rows.noise + torch.as_tensor(added).detach().to(rows.noise)
+    if type(likelihood) is GaussianLikelihood:
+        variance = likelihood.noise
+    elif isinstance(likelihood, MultitaskGaussianLikelihood) and not likelihood.rank:
+        variance = likelihood.noise if likelihood.has_global_noise else 0.0
+        variance = (variance + (likelihood.task_noises if likelihood.has_task_noise else 0.0))[
+            ..., None
+        ]
+    elif (
+        isinstance(likelihood, _GaussianLikelihoodBase)
+        and hasattr(likelihood, "noise_covar")
+        and not is_fixed
+    ):
+        variance = likelihood.noise_covar(rows.x.to(like)).diagonal(dim1=-2, dim2=-1)
+    else:
+        raise ValueError(
+            "Expected a one-dimensional likelihood, or independent Gaussian noise that is known for "
+            f"new rows, but got {type(likelihood).__name__}. Set model.likelihood, or pass "
+            "likelihood= or noise=."
+        )
+    return variance.detach().to(torch.float64, copy=True).expand(*variance.shape[:-1], len(rows))
 
 
 @contextmanager

@@ -42,17 +42,18 @@ def as_function(
         select: Whether its `active_dims` are still to be applied.
     """
     columns = kernel.active_dims if select else None
-    kind = type(kernel) if not kernel._batch_shape else None  # a subclass may compute anything
+    # By `forward`, since a subclass that overrides it may compute anything.
+    kind = None if kernel._batch_shape else type(kernel).forward
     function: KernelFunction
-    if kind is kernels.ScaleKernel:
+    if kind is kernels.ScaleKernel.forward:
         function = as_function(kernel.base_kernel, dtype, scale * kernel.outputscale, select=False)
-    elif kind is kernels.AdditiveKernel:
+    elif kind is kernels.AdditiveKernel.forward:
         function = _Combined(operator.add, [as_function(k, dtype, scale) for k in kernel.kernels])
-    elif kind is kernels.ProductKernel:
+    elif kind is kernels.ProductKernel.forward:
         scales = [scale] + [torch.ones_like(scale)] * (len(kernel.kernels) - 1)
         parts = [as_function(k, dtype, s) for k, s in zip(kernel.kernels, scales, strict=True)]
         function = _Combined(operator.mul, parts)
-    elif kind in (kernels.RBFKernel, kernels.MaternKernel):
+    elif kind in (kernels.RBFKernel.forward, kernels.MaternKernel.forward):
         nu = getattr(kernel, "nu", math.inf)
         stretch = math.sqrt(0.5 if nu == math.inf else 2 * nu)
         function = Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
@@ -108,6 +109,29 @@ class _Module:
         return variance.to(torch.float64) * self.scale
 
 
+@dataclass(frozen=True)
+class Differences:
+    """A kernel on points x, and on pairs [a, b] of twice the width that stand for (a - b) / √2."""
+
+    function: KernelFunction
+    width: int
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.shape[-1] > self.width:
+            return (self(a[..., : self.width], b) - self(a[..., self.width :], b)) / math.sqrt(2)
+        if b.shape[-1] > self.width:
+            return (self(a, b[..., : self.width]) - self(a, b[..., self.width :])) / math.sqrt(2)
+        return self.function(a, b)
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        if a.shape[-1] == self.width:
+            return self.function.diagonal(a)
+        pairs = a.unflatten(-1, (2, self.width))
+        block = self.function(pairs, pairs)
+        total = (block[..., 0, 0] + block[..., 1, 1]) / 2
+        return (total - block[..., 0, 1]).clamp_min(0)
+
+
 def expand_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Views of two sets of rows with the same batch shape."""
     if a.shape[:-2] == b.shape[:-2]:
@@ -120,6 +144,6 @@ def is_smooth_stationary(function: KernelFunction) -> bool:
     """Whether the kernel is known to be defined, and differentiable, between the data points."""
     if isinstance(function, _Combined):
         return all(map(is_smooth_stationary, function.parts))
-    if isinstance(function, _OnColumns):
+    if isinstance(function, _OnColumns | Differences):
         return is_smooth_stationary(function.function)
     return isinstance(function, Stationary)

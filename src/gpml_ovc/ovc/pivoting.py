@@ -4,7 +4,7 @@ import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
-from .linalg import JITTER, eye_like, serial_blas
+from .linalg import JITTER, cholesky, eye_like, serial_blas, whiten
 
 MARGIN = 3.0
 """A newcomer's residual variance must be this many times an incumbent's. The paper's rule is 1."""
@@ -81,6 +81,21 @@ def usage_weights(
     typical = incumbents.median()
     horizon = (HORIZON * typical / precision.sum()).clamp_min(1)
     return torch.cat([incumbents, (precision + horizon * others).clamp_max(margin * typical)])
+
+
+def num_needed(covariance: Tensor, pivots: Tensor, noise: Tensor, tolerance: float) -> int:
+    """How many of the pivots pay their way, judged on the last `len(noise)` candidates.
+
+    The bound falls short of the evidence by about ½ Σ log(1 + unexplained variance / σ²). We stop
+    when that is a small share of its value with no inducing points, in the spirit of VIPS
+    (Pescador-Barrios et al., 2025).
+    """
+    variance, across = covariance.diagonal()[-len(noise) :], covariance[-len(noise) :, pivots]
+    explained = whiten(across, cholesky(covariance[pivots][:, pivots])).square().cumsum(-1)
+    gaps = torch.log1p((variance.unsqueeze(-1) - explained).clamp_min(0) / noise.unsqueeze(-1)).sum(
+        0
+    )
+    return int((gaps > tolerance * torch.log1p(variance / noise).sum()).sum()) + 1
 
 
 def sample_priority(index: Tensor) -> Tensor:

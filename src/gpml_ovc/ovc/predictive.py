@@ -78,9 +78,13 @@ class PredictiveNormal(MultivariateNormal):
             if size <= LARGEST_DENSE:
                 dense = self._prediction.covariance()
                 dense = dense if self._noise is None else add_diagonal(dense, self._noise)
-                covariance = _DenseCovariance(dense.to(self.loc.dtype).expand(*self.loc.shape, size))
+                covariance = _DenseCovariance(
+                    dense.to(self.loc.dtype).expand(*self.loc.shape, size)
+                )
             else:
-                covariance = _LazyCovariance(self._lazy_sum(self._prediction), result_dtype=self.loc.dtype)
+                covariance = _LazyCovariance(
+                    self._lazy_sum(self._prediction), result_dtype=self.loc.dtype
+                )
         covariance.likelihood_unit = self.likelihood_unit
         return covariance
 

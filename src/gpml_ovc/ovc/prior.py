@@ -59,7 +59,7 @@ class Prior(ABC):
 
     def noise(self, rows: Rows) -> Tensor:
         """The noise variance of each row, before the floor."""
-        return rows.noise
+        return rows.noise if rows.weight is None else rows.noise / rows.weight
 
 
 def floored(noise: Tensor, variance: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ w = Ω (y - mean(X)). Conditioning adds a stage and shares the others, so an M x
 on the batch of the candidates, and only the q-vector w takes on the batch of the fantasies.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ from .algebra import extend_cholesky
 from .linalg import add_diagonal, cholesky, dot, inner, squared_norms, unwhiten_dual, whiten
 from .prior import Points, Prior, floored
 from .rows import Rows
-from .summary import Summary
+from .summary import CHUNK_SIZE, Summary
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,15 @@ class Process:
         for j, stage in reversed(list(enumerate(self.stages))):
             for i, link in enumerate(stage.links):
                 weights[i] = weights[i] - weights[j] @ link
-        anchors = torch.cat([stage.anchors for stage in self.stages])
-        return inner(self.prior.kernel(features, anchors), torch.cat(weights, dim=-1))
+        anchors = [stage.anchors for stage in self.stages]
+        if (
+            len(anchors) > 1 and len({a.shape[-1] for a in anchors}) == 1
+        ):  # no comparisons among them
+            anchors, weights = [torch.cat(anchors)], [torch.cat(weights, dim=-1)]
+        terms = (
+            inner(self.prior.kernel(features, a), w) for a, w in zip(anchors, weights, strict=True)
+        )
+        return reduce(torch.add, terms)
 
 
 class Prediction:
@@ -121,10 +130,30 @@ class Prediction:
 
     def __init__(self, process: Process, points: Points) -> None:
         self.process, self.points = process, points
-        self.crosses = process.crosses(points.features)
+        self._crosses: list[Tensor] | None = None
         self._factors: list[tuple[Tensor, Tensor | None]] | None = None
 
+    @property
+    def crosses(self) -> list[Tensor]:
+        if self._crosses is None:
+            self._crosses = self.process.crosses(self.points.features)
+        return self._crosses
+
+    def _in_chunks(self, marginal: Callable[["Prediction"], Tensor]) -> Tensor | None:
+        """A marginal at very many points, a few at a time. None if they can go all at once."""
+        (features, mean), stages = self.points, self.process.stages
+        if mean.numel() < 4096 or mean.shape != features.shape[:-1]:
+            return None
+        size = sum(stage.lower.shape[-1] for stage in stages)
+        if mean.numel() * size < 8 * CHUNK_SIZE or any(s.weights.dim() > 1 for s in stages):
+            return None
+        step = min(max(CHUNK_SIZE // size, 512), 4095)
+        chunks = zip(features.flatten(0, -2).split(step), mean.flatten().split(step), strict=True)
+        return torch.cat([marginal(self.process.at(Points(*c))) for c in chunks]).view(mean.shape)
+
     def mean(self) -> Tensor:
+        if (mean := self._in_chunks(Prediction.mean)) is not None:
+            return mean
         mean = self.points.mean
         for stage, cross in zip(self.process.stages, self.crosses, strict=True):
             mean = mean + dot(cross, stage.weights)
@@ -151,6 +180,8 @@ class Prediction:
         return signs, torch.cat([factor for _, factor in parts], dim=-1)
 
     def variance(self) -> Tensor:
+        if (variance := self._in_chunks(Prediction.variance)) is not None:
+            return variance
         variance = prior = self.process.prior.variance(self.points.features)
         for sign, factor in self.signed_factors():
             variance = torch.add(variance, squared_norms(factor), alpha=sign)

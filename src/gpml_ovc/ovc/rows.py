@@ -1,8 +1,8 @@
 """Observations, and the checks that turn a user's arrays into them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any
 
@@ -16,11 +16,16 @@ ArrayLike = Any
 
 @dataclass(frozen=True)
 class Rows:
-    """Gaussian observations of f, in float64. The batch shapes of the fields broadcast."""
+    """Gaussian observations of f, in float64. The batch shapes of the fields broadcast.
 
-    x: Tensor  # ... x n x d
+    Under another likelihood, y and noise are each row's site, and `labels` what was observed.
+    """
+
+    x: Tensor  # ... x n x d; twice as wide for a comparison of two points
     y: Tensor  # ... x n
-    noise: Tensor  # ... x n variances; NaN stands for the likelihood's own
+    noise: Tensor  # ... x n variances; NaN stands for the likelihood's own, or for no site yet
+    labels: Tensor | None = None  # ... x n x k
+    weight: Tensor | None = None  # n factors on the log likelihood, which fade with age
 
     @classmethod
     def empty(cls, like: Tensor) -> "Rows":
@@ -32,12 +37,30 @@ class Rows:
         return self.x.shape[-2]
 
     def __getitem__(self, index: slice | Tensor) -> "Rows":
-        return Rows(self.x[index], self.y[index], self.noise[index])
+        labels = None if self.labels is None else self.labels[..., index, :]
+        weight = None if self.weight is None else self.weight[index]
+        return Rows(
+            self.x[..., index, :], self.y[..., index], self.noise[..., index], labels, weight
+        )
 
     def __add__(self, other: "Rows") -> "Rows":
-        if not len(self):
-            return other
-        return Rows(*map(torch.cat, zip(self.tensors(), other.tensors(), strict=True)))
+        """These unbatched rows followed by others."""
+        if not len(self) or not len(other):
+            return other if len(other) else self
+        x, y, noise = (
+            torch.cat([getattr(self, name), getattr(other, name)]) for name in ("x", "y", "noise")
+        )
+
+        def join(name: str, filler: float) -> Tensor | None:
+            parts = [getattr(rows, name) for rows in (self, other)]
+            if (like := parts[0] if parts[1] is None else parts[1]) is None:
+                return None
+            filled = (like.new_full((len(rows), *like.shape[1:]), filler) for rows in (self, other))
+            return torch.cat(
+                [full if part is None else part for part, full in zip(parts, filled, strict=True)]
+            )
+
+        return Rows(x, y, noise, join("labels", math.nan), join("weight", 1.0))
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -45,33 +68,39 @@ class Rows:
             return self.y.shape[:-1]
         return torch.broadcast_shapes(self.x.shape[:-2], self.y.shape[:-1], self.noise.shape[:-1])
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.x, self.y, self.noise
+    def faded(self, factor: float) -> "Rows":
+        weight = torch.ones_like(self.y) if self.weight is None else self.weight
+        return replace(self, weight=(weight * factor).clamp_min(1e-60))
+
+    def unpaired(self, width: int) -> "Rows":
+        """A row for each point of width `width`: two for a comparison, each with its noise."""
+        if self.x.shape[-1] == width:
+            return self
+        twice = self[torch.arange(len(self), device=self.x.device).repeat_interleave(2)]
+        return replace(twice, x=self.x.unflatten(-1, (2, width)).flatten(-3, -2))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
+        return replace(self, **{k: function(v) for k, v in vars(self).items() if v is not None})
+
+    def detach(self) -> "Rows":
+        return self.map(Tensor.detach)
 
     def named(self, prefix: str) -> dict[str, Tensor]:
         """The tensors, as entries of a state dict. NaN, which equals nothing, is written as -1."""
-        return {
-            prefix + "x": self.x,
-            prefix + "y": self.y,
-            prefix + "noise": self.noise.nan_to_num(-1),
-        }
+        tensors = {**vars(self), "noise": self.noise.nan_to_num(-1)}
+        return {prefix + name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     @classmethod
     def from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> "Rows":
         x, y, noise = (tensors[prefix + name] for name in ("x", "y", "noise"))
-        return cls(x, y, noise.masked_fill(noise < 0, math.nan))
+        optional = (tensors.get(prefix + name) for name in ("labels", "weight"))
+        return cls(x, y, noise.masked_fill(noise < 0, math.nan), *optional)
 
     @classmethod
     def sequence_from_named(cls, tensors: Mapping[str, Tensor], prefix: str) -> tuple["Rows", ...]:
         """The rows saved under `prefix` followed by "0.", "1." and so on."""
         stems = takewhile(lambda stem: stem + "x" in tensors, (f"{prefix}{i}." for i in count()))
         return tuple(cls.from_named(tensors, stem) for stem in stems)
-
-    def detach(self) -> "Rows":
-        return Rows(*(tensor.detach() for tensor in self.tensors()))
-
-    def to(self, device: torch.device) -> "Rows":
-        return Rows(*(tensor.to(device) for tensor in self.tensors()))
 
 
 def as_tensor(values: ArrayLike, name: str, device: torch.device | None) -> Tensor:
@@ -169,7 +198,9 @@ def observed(rows: Rows) -> Rows:
     missing = rows.y.isnan()
     if not rows.batch_shape:
         return rows[~missing]
-    return Rows(rows.x, rows.y.masked_fill(missing, 0.0), torch.where(missing, 1e200, rows.noise))
+    return replace(
+        rows, y=rows.y.masked_fill(missing, 0.0), noise=torch.where(missing, 1e100, rows.noise)
+    )
 
 
 def require_unbatched(rows: Rows, action: str) -> None:

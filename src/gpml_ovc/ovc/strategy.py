@@ -9,12 +9,7 @@ from typing import Any, Self
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import (
-    FixedNoiseGaussianLikelihood,
-    GaussianLikelihood,
-    Likelihood,
-    _GaussianLikelihoodBase,
-)
+from gpytorch.likelihoods import Likelihood, _OneDimensionalLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import (
     DeltaVariationalDistribution,
@@ -30,10 +25,11 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from . import algebra, checkpoint
+from . import algebra, checkpoint, multitask, sites
 from .distribution import OVCVariationalDistribution, as_normal, read_moments, write_moments
-from .forward_prior import ForwardPrior, evaluating
+from .forward_prior import ForwardPrior, evaluating, gaussian_noise
 from .linalg import cholesky, dot, eye_like, lower_root
+from .observer import Observer
 from .pivoting import MARGIN
 from .predictive import PredictiveNormal
 from .prior import Points
@@ -41,7 +37,7 @@ from .process import Process
 from .reuse import reuse
 from .rows import ArrayLike, Rows, as_inputs, as_rows, observed, require_unbatched
 from .snapshot import Snapshot, detached
-from .stream import NUM_RECENT, PivotWeights, Policy, Stream, fold
+from .stream import NUM_RECENT, PivotWeights, Policy, Stream
 from .summary import Basis, Summary
 
 
@@ -74,6 +70,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         num_recent: How many of the newest rows `update` keeps exact while the points may move.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
         pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
+        site_method: How non-Gaussian rows become Gaussian sites: "natural" or "laplace".
     """
 
     def __init__(
@@ -89,6 +86,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         num_recent: int = NUM_RECENT,
         pivot_weights: PivotWeights | None = None,
         pivot_by_usage: bool = True,
+        site_method: str = "natural",
     ) -> None:
         size = len(inducing_points) if inducing_points.dim() == 1 else inducing_points.shape[-2]
         if variational_distribution is None:
@@ -99,6 +97,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         )
         move = learn_inducing_locations if move_inducing_points is None else move_inducing_points
         self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights, pivot_by_usage)
+        self.site_method = site_method
         self._exact_rows: tuple[Rows, ...] = ()
         self._cache: _Cache | None = None
         # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
@@ -161,19 +160,27 @@ class OVCVariationalStrategy(VariationalStrategy):
         targets: ArrayLike,
         likelihood: Likelihood | None = None,
         noise: ArrayLike | None = None,
+        **row_arguments: ArrayLike,
     ) -> ApproximateGP:
         """A copy of the model, in eval mode, conditioned exactly on new observations.
 
         Args:
             inputs: `... x q x d`. Predictions are differentiable in them, and in the targets.
             targets: `... x q`, where extra leading dimensions are fantasies. NaN is skipped.
-            likelihood: Gives the noise. By default `model.likelihood`.
-            noise: `... x q` noise variances, in place of the likelihood's.
+            likelihood: Any one-dimensional likelihood. By default `model.likelihood`.
+            noise: `... x q` Gaussian noise variances, in place of the likelihood.
+            row_arguments: Per-row keywords of the likelihood, such as `trials`.
         """
-        rows = self._as_rows(inputs, targets, likelihood, noise, flat=True)
         cache = self._conditionable()
-        model = deepcopy(self.model).eval()
-        model.variational_strategy._adopt(cache, self._exact_rows, rows)
+        with evaluating(self.model):
+            rows, observer = self._read(
+                inputs, targets, likelihood, noise, row_arguments, flat=True
+            )
+            if observer is not None:
+                rows = replace(sites.against(observer, self._process(), rows), labels=None)
+        model, strategy = deepcopy((self.model, self))
+        model.eval()
+        strategy._adopt(cache, self._exact_rows, rows)
         return model
 
     @detached
@@ -183,18 +190,21 @@ class OVCVariationalStrategy(VariationalStrategy):
         targets: ArrayLike,
         likelihood: Likelihood | None = None,
         noise: ArrayLike | None = None,
+        **row_arguments: ArrayLike,
     ) -> Self:
         """Absorb `n x d` inputs and `n` targets in place, keeping the model's size bounded.
 
         The keywords are those of `get_fantasy_model`. Parameter objects are kept, so an optimiser
-        stays valid.
+        stays valid. A batch of models takes `... x n` targets, and keeps its inducing points.
         """
         with evaluating(self.model):
-            rows = self._as_rows(inputs, targets, likelihood, noise, flat=False)
-            require_unbatched(rows, "update")
+            before, policy = self._stream()
+            is_batch = before.process.stages[0].weights.dim() > 1
+            rows, observer = self._read(inputs, targets, likelihood, noise, row_arguments, is_batch)
+            self._require_own_batch(rows, "update")
             if len(rows):
-                before = self._stream()
-                after = before.update(rows, self._policy)
+                after = before.update(rows, policy, observer)
+                after = replace(after, recent=replace(after.recent, labels=None))
                 self._commit(after, summary_changed=after.summary is not before.summary)
         return self
 
@@ -205,13 +215,18 @@ class OVCVariationalStrategy(VariationalStrategy):
         inputs = as_inputs(inducing_points, "inducing_points", old.shape[-1], old.device)
         policy = replace(self._policy, budget=len(inputs))
         with evaluating(self.model):
-            stream = self._stream()
+            stream, _ = self._stream()
             stream = Stream.of(stream.summary.moved_to(inputs), stream.recent, stream.blank)
             checkpoint.resize(self, policy.budget)
             self._commit(stream, summary_changed=True)
         return self
 
     def _predict(self, x: Tensor) -> MultivariateNormal:
+        process = self._process()
+        return PredictiveNormal.of(process.at(process.prior.embed(x)), self.inducing_points.dtype)
+
+    def _process(self) -> Process:
+        """The posterior: cached, or with gradients on, rebuilt around the cached factors."""
         cache = self._current()
         process = cache.process
         if torch.is_grad_enabled():
@@ -222,8 +237,7 @@ class OVCVariationalStrategy(VariationalStrategy):
             basis = Basis(prior, basis.inputs, Points(features, mean), lower)
             summary = Summary(basis, algebra.Moments(*moments))
             process = reduce(Process.condition, self._exact_rows, Process.of(summary))
-        prediction = process.at(process.prior.embed(x))
-        return PredictiveNormal.of(prediction, self.inducing_points.dtype)
+        return process
 
     def _prior(self) -> ForwardPrior:
         return ForwardPrior(self.model, self.inducing_points, self.jitter_val)
@@ -290,7 +304,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         self._exact_rows = (*inherited, rows) if len(rows) else inherited
         self._cache = _Cache(Snapshot(self.model), summary, process, cache.blank, True)
 
-    def _stream(self) -> Stream:
+    def _stream(self) -> tuple[Stream, Policy]:
         if isinstance(self._variational_distribution, DeltaVariationalDistribution):
             raise TypeError(
                 "Expected a q(u) with a covariance, but DeltaVariationalDistribution has none, so "
@@ -299,21 +313,29 @@ class OVCVariationalStrategy(VariationalStrategy):
         cache = self._conditionable()
         recent = Rows.empty(self.inducing_points)
         for rows in self._exact_rows:
-            require_unbatched(rows, "Updating or training a fantasy model")
-            recent = recent + rows.detach()
-        if cache.summary.moments.mean.dim() > 1 or cache.summary.basis.lower.dim() > 2:
-            raise ValueError(
-                "Expected a model without batch dimensions, but q(u) or the kernel has some. Use "
-                "get_fantasy_model, or one model for each batch element."
-            )
-        return Stream(cache.summary, recent, cache.blank, cache.process)
+            self._require_own_batch(rows, "Updating or training a fantasy model")
+        if cache.process.stages[0].weights.dim() == 1:
+            recent = sum((rows.detach() for rows in self._exact_rows), recent)
+            process = cache.process
+            if len(self._exact_rows) > 1:
+                process = Process.of(cache.summary).condition(recent)
+            return Stream(cache.summary, recent, cache.blank, process), self._policy
+        # The members of a batch would each want other points, and their rows cannot be joined.
+        summary = reduce(Summary.absorb, self._exact_rows, cache.summary)
+        return Stream.of(summary, recent, blank=False), replace(self._policy, move=False)
+
+    def _require_own_batch(self, rows: Rows, action: str) -> None:
+        own = self._current().process.stages[0].weights.shape[:-1]
+        if rows.batch_shape and torch.broadcast_shapes(own, rows.batch_shape) != own:
+            require_unbatched(rows, action)
 
     @detached
     def _fold_exact_rows(self) -> None:
         with evaluating(self.model):
-            stream = self._stream()
-            summary = fold(stream.summary, stream.recent, self._policy)
-            self._commit(Stream.of(summary, stream.recent[:0], False), summary_changed=True)
+            stream, policy = self._stream()
+            if count := len(stream.recent):
+                stream, _ = stream.folded(stream.recent[:0], count, policy, None)
+            self._commit(stream, summary_changed=True)
 
     def _commit(self, stream: Stream, summary_changed: bool) -> None:
         """Write a stream's state into the parameters and buffers."""
@@ -322,7 +344,10 @@ class OVCVariationalStrategy(VariationalStrategy):
             lower = write_moments(distribution, stream.summary.moments)
             if isinstance(distribution, MeanFieldVariationalDistribution):
                 self.correlation_root = lower / lower.norm(dim=-1, keepdim=True)
-            elif isinstance(distribution, NaturalVariationalDistribution) and distribution.dtype != torch.float64:
+            elif (
+                isinstance(distribution, NaturalVariationalDistribution)
+                and distribution.dtype != torch.float64
+            ):
                 vectors = torch.stack([stream.summary.moments.mean, distribution.natural_vec])
                 self.unrounded = torch.cat([lower, vectors]).to(distribution.dtype)
             self.inducing_points.copy_(stream.summary.basis.inputs)
@@ -342,33 +367,28 @@ class OVCVariationalStrategy(VariationalStrategy):
         summary = self._with_exact_rows()
         return summary.basis.lower, algebra.implied_sums(summary.moments)
 
-    def _as_rows(
+    def _read(
         self,
         inputs: ArrayLike,
         targets: ArrayLike,
         likelihood: Likelihood | None,
         noise: ArrayLike | None,
+        row_arguments: dict[str, ArrayLike],
         flat: bool,
-    ) -> Rows:
+    ) -> tuple[Rows, Observer | None]:
+        """Checked rows, and how to find their sites if they are not Gaussian."""
         points = self.inducing_points
         x = as_inputs(inputs, "inputs", points.shape[-1], points.device)
         rows = as_rows(x, targets, noise, ("targets", "noise"), flat)
         likelihood = getattr(self.model, "likelihood", None) if likelihood is None else likelihood
-        is_fixed = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        if noise is not None:
-            extra = likelihood.second_noise if likelihood is not None and is_fixed else 0.0
-            return observed(replace(rows, noise=rows.noise + torch.as_tensor(extra).detach().to(x)))
-        if not isinstance(likelihood, _GaussianLikelihoodBase) or is_fixed:
-            raise ValueError(
-                "Expected a Gaussian likelihood that knows the noise of new rows, but got "
-                f"{type(likelihood).__name__}. Set model.likelihood, or pass likelihood= or noise=."
-            )
-        if type(likelihood) is GaussianLikelihood:
-            variance = likelihood.noise
-            variance = variance.expand(*variance.shape[:-1], len(rows))
-        else:
-            variance = likelihood.noise_covar(x.to(points.dtype)).diagonal(dim1=-2, dim2=-1)
-        return observed(replace(rows, noise=variance.detach().to(torch.float64, copy=True)))
+        if noise is None and isinstance(likelihood, _OneDimensionalLikelihood):
+            observer = Observer(likelihood, self.site_method)
+            return observed(observer.label(rows, "targets", row_arguments)), observer
+        if row_arguments:
+            raise TypeError(f"Expected likelihood= or noise=, but got {sorted(row_arguments)}.")
+        return observed(
+            replace(rows, noise=gaussian_noise(likelihood, rows, points, noise is not None))
+        ), None
 
     def _cholesky_factor(self, induc_induc_covar: LinearOperator) -> TriangularLinearOperator:
         # Uncached, unlike the stock method. BoTorch's path sampler counts on that cache for jitter.
@@ -382,10 +402,15 @@ class OVCVariationalStrategy(VariationalStrategy):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._exact_rows = tuple(rows.to(self.inducing_points.device) for rows in self._exact_rows)
+        self._exact_rows = tuple(
+            rows.map(lambda t: t.to(self.inducing_points.device)) for rows in self._exact_rows
+        )
         self._memoize_cache = {}
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         exact_rows = tuple(rows.detach() for rows in self._exact_rows)
         return {**self.__dict__, "_cache": None, "_memoize_cache": {}, "_exact_rows": exact_rows}
+
+
+multitask.extend_wrappers_of(OVCVariationalStrategy)

@@ -1,19 +1,24 @@
 """Absorbing a stream at bounded cost: a summary, and the newest rows held exactly beside it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from . import algebra, sites
 from .linalg import squared_norms, whiten
-from .pivoting import MARGIN, even_sample, select_pivots, usage_weights
-from .prior import floored_for_summary
+from .observer import Observer
+from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weights
+from .prior import Points, floored, floored_for_summary
 from .process import Process
 from .rows import Rows, as_column, reject
 from .summary import Summary
 
 NUM_RECENT = 32
+EXACT_ROWS = 256
+"""With an automatic size, the model is the exact GP up to this many rows."""
+LEAST_SIZE = 32
 
 PivotWeights = Callable[[Tensor, Tensor], Tensor]
 """Maps `n x d` candidates and `n` estimates of f there to `n` non-negative weights."""
@@ -33,6 +38,8 @@ class Policy:
         weights: Steers the choice, for example toward good values.
         by_usage: Whether residual variances are weighted by the rows that depend on them. Without
             that, a margin of 1 and no recent rows, the rule is the published one.
+        tolerance: If set, the budget is a cap, and points are added only until the variance that
+            they leave unexplained costs the bound this share of what the prior's variance would.
     """
 
     budget: int
@@ -41,6 +48,7 @@ class Policy:
     num_recent: int = NUM_RECENT
     weights: PivotWeights | None = None
     by_usage: bool = True
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.budget < 1 or not 1 <= self.margin < 1e12 or self.num_recent < 0:
@@ -71,67 +79,106 @@ class Stream:
     def of(cls, summary: Summary, recent: Rows, blank: bool) -> "Stream":
         return cls(summary, recent, blank, Process.of(summary).condition(recent))
 
-    def split(self, rows: Rows, policy: Policy) -> tuple[Rows, Rows]:
-        """The recent rows and these new ones, as those due for the summary and those that stay."""
-        held = self.recent + rows
-        vacancies = policy.budget - len(self.summary.basis)
+    def num_due(self, num_new: int, policy: Policy) -> int:
+        """How many of the recent rows and these new ones it is time to fold into the summary."""
+        held, size = len(self.recent) + num_new, len(self.summary.basis)
+        is_automatic = policy.tolerance is not None
+        vacancies = 0 if is_automatic else policy.budget - size
+        room = min(policy.budget, EXACT_ROWS) if is_automatic else policy.budget
         num_recent = policy.num_recent if policy.move else 0
-        fits_exactly = self.blank and len(held) <= policy.budget and (policy.move or vacancies > 0)
-        if fits_exactly or len(held) < 2 * num_recent:
-            return held[:0], held
-        count = max(len(held) - num_recent, vacancies)
-        return held[:count], held[count:]
+        if held < 2 * num_recent or (
+            self.blank and held <= room and (policy.move or vacancies > 0)
+        ):
+            return 0
+        return min(max(held - num_recent, vacancies), held)
 
-    def holding(self, rows: Rows, recent: Rows) -> "Stream":
-        """The stream after new rows of which `split` found none due, leaving `recent`."""
-        return Stream(self.summary, recent, self.blank, self.process.append(rows))
+    def holding(self, rows: Rows, observer: Observer | None) -> "Stream":
+        """The stream with more recent rows."""
+        if self.blank and observer is not None:  # few rows: revisit their sites too
+            recent = sites.against(observer, Process.of(self.summary), self.recent + rows)
+            return Stream.of(self.summary, recent, self.blank)
+        rows = sites.against(observer, self.process, rows)
+        return Stream(self.summary, self.recent + rows, self.blank, self.process.append(rows))
 
-    def update(self, rows: Rows, policy: Policy) -> "Stream":
-        due, recent = self.split(rows, policy)
-        if not len(due):
-            return self.holding(rows, recent)
-        return Stream.of(fold(self.summary, due, policy), recent, blank=False)
+    def election(
+        self, rows: Rows, count: int, policy: Policy, observer: Observer | None
+    ) -> tuple[Rows, tuple[Tensor, Tensor] | None]:
+        """The recent rows and these, and what `elect` makes of the first `count` of them."""
+        if not policy.move and len(self.summary.basis) >= policy.budget:
+            return self.recent + rows, None
+        held = self.recent + sites.guess(observer, self.process, rows)
+        return held, elect(self.summary, held[:count], policy)
 
+    def folded(
+        self, rows: Rows, count: int, policy: Policy, observer: Observer | None
+    ) -> tuple["Stream", Rows]:
+        """Choose inducing points, project c and C, and absorb `count` rows, which are returned."""
+        held, change = self.election(rows, count, policy, observer)
+        summary = self.summary if change is None else self.summary.moved(*change)
+        held = sites.against(observer, summary, held)
+        due, recent = (
+            (held, Rows.empty(held.x)) if count == len(held) else (held[:count], held[count:])
+        )
+        return Stream.of(summary.absorb(due), recent, blank=False), due
 
-def fold(summary: Summary, rows: Rows, policy: Policy) -> Summary:
-    """Let rows compete for the inducing points, project c and C, and absorb the rows."""
-    change = elect(summary, rows, policy)
-    return (summary if change is None else summary.moved(*change)).absorb(rows)
+    def update(self, rows: Rows, policy: Policy, observer: Observer | None) -> "Stream":
+        count = self.num_due(len(rows), policy)
+        return (
+            self.folded(rows, count, policy, observer)[0] if count else self.holding(rows, observer)
+        )
+
+    def faded(self, factor: float) -> "Stream":
+        """The stream with the weight of all its rows multiplied by `factor`."""
+        summary = self.summary
+        if not self.blank:
+            summary = replace(summary, moments=algebra.discount(summary.moments, factor))
+        return Stream.of(summary, self.recent.faded(factor), self.blank)
 
 
 def elect(summary: Summary, rows: Rows, policy: Policy) -> tuple[Tensor, Tensor] | None:
     """The arguments of `Summary.moved` for the next inducing points, or None if they stay."""
     basis, prior = summary.basis, summary.basis.prior
-    size = len(basis)
-    if not policy.move and size >= policy.budget:
-        return None
+    size, rows = len(basis), rows.unpaired(basis.inputs.shape[-1])
     # A sample bounds the cost, and resists the outliers that greedy pivots would chase.
-    total, most = len(rows), max(2 * policy.budget, 1024)
+    total, most = len(rows), max(policy.budget, 256) if size else max(2 * policy.budget, 1024)
     rows = rows[even_sample(total, most, rows.x.device)] if total > most else rows
     points = prior.embed_data(rows.x)
     features = torch.cat([basis.points.features, points.features]) if size else points.features
     covariance = prior.inducing_covariance(features)
+    block, noise = covariance[size:, size:], prior.noise(rows)
 
     weights = covariance.new_ones(len(covariance))
     if policy.by_usage and size:
-        block = covariance[size:, size:]
         whitened = whiten(covariance[size:, :size], basis.lower)
         unexplained = (block.diagonal() - squared_norms(whitened)).clamp_min(0)
-        noise = floored_for_summary(prior.noise(rows), block.diagonal(), unexplained)
-        precision = total / len(rows) / noise
+        precision = total / len(rows) / floored_for_summary(noise, block.diagonal(), unexplained)
         root = summary.moments.root
         weights = usage_weights(basis.lower, root, whitened, block, precision, policy.margin)
     if policy.weights is not None:
-        candidates = torch.cat([basis.inputs, rows.x])
-        steering = policy.weights(candidates, torch.cat([summary.values(), rows.y]))
-        steering = as_column(steering, "the pivot weights", candidates)
-        wrong = ~(steering.isfinite() & (steering >= 0) & steering.any())
-        expected = "finite, non-negative and not all zero"
-        reject(wrong, "the pivot weights", expected, steering, "Try a softplus of the values.")
-        weights = weights * steering
+        weights = weights * _steering(policy.weights, summary, rows, points)
     keep = select_pivots(covariance, policy.budget, size, policy.margin, weights)
+    if not policy.move:
+        keep = torch.cat([torch.arange(size, device=keep.device), keep[keep >= size]])[
+            : policy.budget
+        ]
+    if policy.tolerance is not None and size < len(keep):
+        needed = num_needed(covariance, keep, floored(noise, block.diagonal()), policy.tolerance)
+        keep = keep[: max(needed, size, LEAST_SIZE)]
+
     is_new = keep >= size
     newcomers = rows.x[keep[is_new] - size]
     if not len(newcomers):
         return None
     return newcomers, torch.where(is_new, size + is_new.cumsum(0) - 1, keep)
+
+
+def _steering(function: PivotWeights, summary: Summary, rows: Rows, points: Points) -> Tensor:
+    # A site's pseudo-target can lie anywhere, so other likelihoods use the summary's estimate.
+    values = rows.y if rows.labels is None else Process.of(summary).at(points).mean()
+    candidates = torch.cat([summary.basis.inputs, rows.x])
+    weights = function(candidates, torch.cat([summary.values(), values]))
+    weights = as_column(weights, "the pivot weights", candidates)
+    wrong = ~(weights.isfinite() & (weights >= 0) & weights.any())
+    expected = "finite, non-negative and not all zero"
+    reject(wrong, "the pivot weights", expected, weights, "Try a softplus of the values.")
+    return weights

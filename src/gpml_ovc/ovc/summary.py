@@ -93,7 +93,7 @@ class Summary:
     def absorb(self, rows: Rows) -> "Summary":
         """Add rows, leaving the inducing points where they are."""
         moments, chunks = self.moments, (chunk[:3] for chunk in self.basis.regression(rows))
-        if len(rows) >= len(self.basis):
+        if len(rows) >= len(self.basis) > 0:
             sums = reduce(algebra.add_sums, starmap(algebra.data_sums, chunks))
             moments = algebra.absorb_sums(moments, sums)
         elif len(rows):

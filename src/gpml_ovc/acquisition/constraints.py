@@ -1,0 +1,38 @@
+"""Outcome constraints as an objective."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from botorch.acquisition.objective import ConstrainedMCObjective, MCAcquisitionObjective
+from botorch.models.model import Model
+from torch import Tensor
+
+from .tools import known_inputs
+
+
+def first_output(samples: Tensor, X: Tensor | None = None) -> Tensor:
+    return samples[..., 0]
+
+
+def constrained_objective(
+    model: Model,
+    objective: MCAcquisitionObjective | None,
+    constraints: Sequence[Callable[[Tensor], Tensor]],
+) -> ConstrainedMCObjective:
+    """The objective where all constraints are at most zero, and a poor value elsewhere.
+
+    Both that value and the softness of each constraint come from posterior draws at the known
+    inputs, so that neither depends on units.
+    """
+    value = first_output if objective is None else objective
+    x = known_inputs(model)
+    x = x[(0,) * (x.dim() - 2)] if x.numel() else x.new_zeros(1, x.shape[-1])
+    with torch.no_grad():
+        posterior = model.posterior(x.unsqueeze(-2))
+        offsets = x.new_tensor([-2.0, 0.0, 2.0]).view(3, 1, 1, 1)
+        samples = posterior.mean + offsets * posterior.variance.sqrt()
+        worst = value(samples, x.unsqueeze(-2)).min()
+        softness = torch.stack([0.02 * constraint(samples).std() for constraint in constraints])
+    return ConstrainedMCObjective(
+        value, list(constraints), infeasible_cost=-worst, eta=softness.clamp_min(1e-12)
+    )

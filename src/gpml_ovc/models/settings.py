@@ -1,0 +1,67 @@
+"""What a model needs to go on, besides its modules and its state."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ..ovc.observer import METHODS
+from ..ovc.stream import Policy
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The constructor's options, and two facts about the model's history.
+
+    Attributes:
+        policy: How inducing points are chosen.
+        memory_size: The most raw rows kept for refits.
+        half_life: The number of later rows after which a row counts half.
+        site_method: How non-Gaussian rows become Gaussian sites.
+        pinned: Whether the user's inducing points must stay, even in `fit`.
+        provisional: Whether a model that started empty is still finding the scale of its data.
+        nugget: White noise in f, inherited from a converted variational model.
+    """
+
+    policy: Policy
+    memory_size: int
+    half_life: float = math.inf
+    site_method: str = "natural"
+    pinned: bool = False
+    provisional: bool = False
+    nugget: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.memory_size < 0 or not self.half_life > 0 or self.site_method not in METHODS:
+            raise ValueError(
+                f"Expected a non-negative memory_size, a positive half_life and a site_method among "
+                f"{METHODS}, but got {self.memory_size}, {self.half_life} and {self.site_method!r}."
+            )
+
+    def numbers(self) -> list[float]:
+        """For a state dict. Pivot weights are a function, so they are left out."""
+        policy = self.policy
+        return [
+            *(policy.budget, policy.move, policy.margin, policy.num_recent, policy.by_usage),
+            *(
+                policy.tolerance or 0.0,
+                self.memory_size,
+                0.0 if math.isinf(self.half_life) else self.half_life,
+            ),
+            *(METHODS.index(self.site_method), self.pinned, self.provisional, self.nugget),
+        ]
+
+    def with_numbers(self, numbers: list[float]) -> "Settings":
+        budget, move, margin, num_recent, by_usage, tolerance, *rest = numbers
+        memory_size, half_life, method, pinned, provisional, nugget = rest
+        policy = replace(
+            self.policy,
+            budget=int(budget),
+            move=bool(move),
+            margin=margin,
+            num_recent=int(num_recent),
+            by_usage=bool(by_usage),
+            tolerance=tolerance or None,
+        )
+        flags = bool(pinned), bool(provisional)
+        return Settings(
+            policy, int(memory_size), half_life or math.inf, METHODS[int(method)], *flags, nugget
+        )
