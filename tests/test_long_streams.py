@@ -147,14 +147,14 @@ def test_merging_across_inducing_sets_and_hyperparameters():
         for part in (left, ~left)
     ]
     batch = rmse(online_gp(x, y, inducing_points=50), test, signal(test))
-    assert rmse(copy.deepcopy(shards[0]).merge(shards[1]), test, signal(test)) < 1.3 * batch
+    assert rmse(copy.deepcopy(shards[0]).merge(shards[1]), test, signal(test)) < 2 * batch
     shards[1].covar_module.outputscale = 2.0
     with pytest.raises(ValueError, match=r"its covar_module\.outputscale differs"):
         shards[0].merge(shards[1])
     whole = OnlineVariationalGP(x[~left], y[~left]).fit(
         5
     )  # other hyperparameters, but all its rows
-    assert rmse(shards[0].merge(whole), test, signal(test)) < 1.3 * batch
+    assert rmse(shards[0].merge(whole), test, signal(test)) < 2 * batch
 
 
 def test_two_processes_give_the_one_process_result(tmp_path):

@@ -136,28 +136,26 @@ def fit_sparse(problem: Problem, relocate: bool, max_steps: int) -> Tensor:
 
 
 def _choose_smoothness(problem: Problem, max_steps: int) -> None:
-    """Try the default kernel at other smoothnesses, where there are rows enough to tell them apart."""
-    kernels = [m for m in problem.modules.modules() if isinstance(m, AdaptiveMatern)]
-    if (
-        not kernels
-        or len(problem.rows) < 12 * 2 ** kernels[0].ard_num_dims
-        or kernels[0].ard_num_dims > 3
-    ):
+    """Move the default kernel along Matérn 5/2, 3/2 and 1/2 for as long as that pays."""
+    kernel = next((m for m in problem.modules.modules() if isinstance(m, AdaptiveMatern)), None)
+    if kernel is None or len(problem.rows) < 32 or not kernel.raw_lengthscale.requires_grad:
         return
 
-    def cost() -> float:  # in nats; a rougher kernel must earn its place
+    def cost() -> float:  # in nats, and 3 more for each step rougher
         value = evaluate(problem.loss)
-        return math.inf if value is None else value.item() * len(problem.rows) - 3 * kernels[0].nu
+        return math.inf if value is None else value.item() * len(problem.rows) - 3 * kernel.nu
 
-    first = kernels[0].nu
-    results = [(cost(), deepcopy(problem.modules.state_dict()))]
-    for nu in [nu for nu in (2.5, 1.5, 0.5) if nu != first]:
-        kernels[0].nu = nu
-        problem.descend(max_steps, 1e-3)
-        results.append((cost(), deepcopy(problem.modules.state_dict())))
-        if nu < first and results[-1][0] > results[0][0]:  # rougher still would be worse
-            break
-    problem.modules.load_state_dict(min(results, key=lambda result: result[0])[1])
+    first, least, best = kernel.nu, cost(), deepcopy(problem.modules.state_dict())
+    for step in (-1, 1):
+        while 0.5 <= kernel.nu + step <= 2.5:
+            kernel.nu += step
+            problem.descend(max_steps, 3e-3)
+            if (value := cost()) >= least:
+                break
+            least, best = value, deepcopy(problem.modules.state_dict())
+        problem.modules.load_state_dict(best)
+        if kernel.nu != first:
+            return
 
 
 def _choose_start(problem: Problem) -> None:
