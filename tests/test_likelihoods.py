@@ -235,7 +235,8 @@ def test_extreme_counts(kind, n):
     huge = OnlineVariationalGP(x, torch.poisson(rate), likelihood=kind()).fit(30)
     assert_close(huge.predict(x)[:, 0], rate, atol=0, rtol=0.02)
     none = OnlineVariationalGP(x, 0 * rate, likelihood=kind()).fit(30)
-    assert (before := none.predict(x)).max() < 0.1
+    before = none.predict(x)
+    assert before.max() < 0.1
     least = before[0] if kind is likelihoods.NegativeBinomialLikelihood else 50  # its tail is heavy
     assert least < none.update(x[:1], [100_000]).predict(x[:1]) < 1e5
 

@@ -82,3 +82,18 @@ def test_the_sushi_reader_pairs_each_rating_with_its_sushi(tmp_path):
     (tmp_path / "sushi3b.5000.10.score").write_text("-1 4 0\n2 -1 -1\n")
     ratings = sushi.read_ratings(tmp_path)[["user", "minor group", "score"]]
     assert ratings.to_numpy().tolist() == [[0, "1", 4], [0, "2", 0], [1, "0", 2]]
+
+
+@pytest.mark.filterwarnings("ignore")  # BoTorch's optimiser, on so few iterations
+def test_the_lab_campaign_improves_across_restarts(monkeypatch, tmp_path, capsys):
+    for _ in range(3):
+        run_example(monkeypatch, "lab_campaign.py", tmp_path / "campaign.pt")
+    found = re.findall(r"Ni; true yield ([\d.]+)%, impurity ([\d.]+)%", capsys.readouterr().out)
+    assert float(found[-1][0]) > 65
+    assert float(found[-1][1]) < 2.2
+
+
+def test_the_volatility_example_learns_from_new_returns(monkeypatch, capsys):
+    run_example(monkeypatch, "volatility.py")
+    before, after = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
+    assert after < before

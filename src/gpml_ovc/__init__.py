@@ -8,8 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .acquisition.active_learning import LevelSetLookahead as LevelSetLookahead
+    from .acquisition.active_learning import qOnlineIntegratedVariance as qOnlineIntegratedVariance
     from .acquisition.knowledge_gradient import qOnlineKnowledgeGradient as qOnlineKnowledgeGradient
-    from .acquisition.level_set import LevelSetLookahead as LevelSetLookahead
+    from .acquisition.lookahead import qOnlineLookahead as qOnlineLookahead
+    from .acquisition.thompson import LookaheadThompsonSampling as LookaheadThompsonSampling
+    from .acquisition.trust_region import TrustRegion as TrustRegion
     from .gpml.inducing import InducingTasks as InducingTasks
     from .gpml.kernel import TaskKernel as TaskKernel
     from .gpml.learner import GPML as GPML
@@ -22,7 +26,11 @@ if TYPE_CHECKING:
     from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
 
 _MODULES = {
-    "LevelSetLookahead": ".acquisition.level_set",
+    "qOnlineIntegratedVariance": ".acquisition.active_learning",
+    "qOnlineLookahead": ".acquisition.lookahead",
+    "LookaheadThompsonSampling": ".acquisition.thompson",
+    "TrustRegion": ".acquisition.trust_region",
+    "LevelSetLookahead": ".acquisition.active_learning",
     "BinomialLikelihood": ".likelihoods",
     "LogPoissonLikelihood": ".likelihoods",
     "PairwiseLikelihood": ".likelihoods",

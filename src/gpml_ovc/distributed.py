@@ -62,7 +62,7 @@ def all_reduce(
         state, world = gp._state.settled(gp._settings), dist.get_world_size(group)
         basis = state.basis
         memory = state.memory.add(state.stream.recent).trimmed(
-            gp._settings.memory_size // world, basis
+            gp._settings.capacity(len(basis)) // world, basis
         )
         fingerprint = torch.cat(
             [Snapshot(state.prior.modules).values.to(basis.inputs), basis.inputs.flatten()]

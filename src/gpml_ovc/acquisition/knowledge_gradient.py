@@ -1,9 +1,10 @@
 """The knowledge gradient in closed form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from botorch.acquisition.knowledge_gradient import qKnowledgeGradient
+from botorch.acquisition.cost_aware import CostAwareUtility
+from botorch.acquisition.knowledge_gradient import qMultiFidelityKnowledgeGradient
 from botorch.acquisition.objective import (
     MCAcquisitionObjective,
     PosteriorTransform,
@@ -18,20 +19,28 @@ from torch import Tensor
 from ..models.state import State
 from ..ovc.linalg import squared_norms, whiten
 from ..ovc.observer import two_point
-from ..ovc.rows import ArrayLike
+from ..ovc.prior import Points
+from ..ovc.process import Prediction
+from ..ovc.rows import ArrayLike, Rows
 from . import pools
+from .categories import Categories
 from .constraints import constrained_objective
 from .tools import Mirror, as_inputs_of, draws_by_output, is_normal, plain_states
 
 
-class qOnlineKnowledgeGradient(qKnowledgeGradient):
+def _unchanged(X: Tensor) -> Tensor:
+    return X
+
+
+class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
     """A drop-in for BoTorch's one-shot `qKnowledgeGradient`, with the same arguments and values.
 
     After observing y = mean(X) + chol(Σ(X, X) + σ² I) z, the posterior mean at x is
 
         mean(x) + Σ(x, X) chol(Σ(X, X) + σ² I)⁻ᵀ z,
 
-    so one cross-covariance per output replaces all the fantasy models.
+    so one cross-covariance per output replaces all the fantasy models. It also takes the place of
+    `qMultiFidelityKnowledgeGradient`.
 
     A `SingleTaskGP`, a `SingleTaskVariationalGP` or a `ModelListGP` of such models is mirrored by
     ours, which follow it if it is refitted. Any other model takes BoTorch's path.
@@ -39,6 +48,12 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
     Args:
         constraints: Functions of `... x m` outcomes that are at most zero where a point is feasible.
             The objective is then the first output, unless one is given.
+        cat_dims: Categorical columns, over all of whose values the inner maximum is taken: a list,
+            for the values that the model has seen, or a mapping from column to values. By default
+            those that an `OnlineVariationalGP` was built with.
+        cost_aware_utility: As for `qMultiFidelityKnowledgeGradient`.
+        project: Maps inner maximisers to the target fidelity.
+        expand: Adds the trace observations that come with each candidate.
     """
 
     def __init__(
@@ -52,6 +67,10 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
         X_pending: Tensor | None = None,
         current_value: Tensor | None = None,
         constraints: Sequence[Callable[[Tensor], Tensor]] | None = None,
+        cat_dims: Sequence[int] | Mapping[int, Sequence[float]] | None = None,
+        cost_aware_utility: CostAwareUtility | None = None,
+        project: Callable[[Tensor], Tensor] = _unchanged,
+        expand: Callable[[Tensor], Tensor] = _unchanged,
     ) -> None:
         mirror = Mirror(model)
         model = mirror.current()
@@ -71,8 +90,28 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
             inner_sampler,
             X_pending,
             current_value,
+            cost_aware_utility,
+            project,
+            expand,
         )
-        self._mirror = mirror
+        self._mirror, self._categories = (
+            mirror,
+            Categories.of(model, cat_dims, self._current_values),
+        )
+        if self._categories is not None and self._closed_form_states() is None:
+            raise UnsupportedError(
+                "Expected a model and objective that the closed form covers, since only it searches "
+                "over categories. Drop any warping outcome transform, or pass cat_dims=()."
+            )
+
+    def _current_values(self, x: Tensor) -> Tensor:
+        """A quick ranking of `n x d` points, by the objective of the posterior mean."""
+        mean = self.model.posterior(
+            x.unsqueeze(-2), posterior_transform=self.posterior_transform
+        ).mean
+        return (
+            mean[..., 0] if self.objective is None else self.objective(mean, X=x.unsqueeze(-2))
+        )[:, 0]
 
     def forward(self, X: Tensor) -> Tensor:
         """The values of `b x (q + num_fantasies) x d` candidates and inner maximisers."""
@@ -141,43 +180,65 @@ class qOnlineKnowledgeGradient(qKnowledgeGradient):
         x, maximisers = as_inputs_of(self.model, X).split([X.shape[-2] - count, count], dim=-2)
         if self.X_pending is not None:
             x = torch.cat([x, match_batch_shape(self.X_pending.to(x), x)], dim=-2)
-        points = [state.prior.embed_query(maximisers) for state in states]
-        if any(each.features.shape[-2] != count for each in points):  # a one-to-many transform
-            return super().forward(X)
+        # Each fantasy chooses among `... x S x choices x d` points.
+        choices = (
+            maximisers.unsqueeze(-2)
+            if self._categories is None
+            else self._categories.spread(maximisers)
+        )
+        choices, x = self.project(choices), self.expand(x)
+        points = [state.prior.embed_query(choices.flatten(-3, -2)) for state in states]
+        if any(each.mean.shape[-1] != choices.shape[-3:-1].numel() for each in points):
+            return super().forward(X)  # a one-to-many input transform
 
         futures = [state.anticipate(x) for state in states]
         draws = draws_by_output(self.sampler, [rows.x for _, rows in futures])
-        means, variances = [], []
-        for state, inner, (candidates, rows), z in zip(states, points, futures, draws, strict=True):
-            lower, _ = candidates.noisy_root(state.prior.noise(rows))
-            mean, covariance = candidates.relate(inner)
-            if state.prior.has_labels:
-                z = z.view(count, *[1] * (x.dim() - 2), -1)
-                z = two_point(z, candidates.mean(), candidates.variance()).movedim(0, -2)
-            slopes = whiten(covariance, lower)
-            means.append(mean + (slopes * z).sum(-1))
-            if self.objective is not None:
-                variance = state.process.at(inner).variance()
-                variances.append(torch.maximum(variance - squared_norms(slopes), 1e-12 * variance))
-
+        outputs = zip(states, futures, points, draws, strict=True)
+        means, variances = zip(
+            *(self._after(s, *future, at, z) for s, future, at, z in outputs), strict=True
+        )
         if self.objective is not None:
-            values = self._expected_objective(means, variances, X[..., -count:, :])
+            values = self._expected_objective(means, variances, choices.to(X.dtype))
         elif (transform := self.posterior_transform) is not None:
-            values = transform.offset + torch.stack(means, -1).mean(-2) @ transform.weights.to(x)
+            values = transform.offset + torch.stack(means, -1) @ transform.weights.to(x)
         else:
-            values = means[0].mean(-1)
-        return (values if self.current_value is None else values - self.current_value).to(X.dtype)
+            values = means[0]
+        values = values.squeeze(-1) if self._categories is None else values.amax(-1)
+        if self.current_value is not None:
+            values = values - torch.as_tensor(self.current_value).to(values).unsqueeze(-1)
+        if self.cost_aware_utility is not None:
+            deltas = values.movedim(-1, 0).to(X.dtype)
+            return self.cost_aware_utility(X[..., :-count, :], deltas, self.cost_sampler).mean(0)
+        return values.mean(-1).to(X.dtype)
+
+    def _after(
+        self, state: State, candidates: Prediction, rows: Rows, choices: Points, draws: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """One output's `... x S x choices` means under each fantasy and, for an objective, variances."""
+        lower, _ = candidates.noisy_root(state.prior.noise(rows))
+        mean, covariance = candidates.relate(choices)
+        if state.prior.has_labels:
+            draws = draws.view(len(draws), *[1] * (rows.x.dim() - 2), -1)
+            draws = two_point(draws, candidates.mean(), candidates.variance()).movedim(0, -2)
+        shape = (self.num_fantasies, -1)
+        slopes = whiten(covariance, lower).unflatten(-2, shape)
+        mean = mean.unflatten(-1, shape) + (slopes * draws.unsqueeze(-2)).sum(-1)
+        if self.objective is None:
+            return mean, None
+        variance = state.process.at(choices).variance().unflatten(-1, shape)
+        return mean, torch.maximum(variance - squared_norms(slopes), 1e-12 * variance)
 
     def _expected_objective(
-        self, means: list[Tensor], variances: list[Tensor], maximisers: Tensor
+        self, means: Sequence[Tensor], variances: Sequence[Tensor], choices: Tensor
     ) -> Tensor:
-        """The mean over inner samples and fantasies, with the shapes that BoTorch gives an objective."""
+        """The mean over inner samples. The objective gets BoTorch's shapes, with choices for q."""
         mean, variance, x = (
-            t.movedim(-2, 0).unsqueeze(-2)
-            for t in (torch.stack(means, -1), torch.stack(variances, -1), maximisers)
+            t.movedim(-3, 0)
+            for t in (torch.stack(list(means), -1), torch.stack(list(variances), -1), choices)
         )
-        draws = torch.stack(draws_by_output(self.inner_sampler, [x] * len(means)), dim=-1)
-        samples = torch.addcmul(
-            mean, variance.sqrt(), draws.view(len(draws), *[1] * (x.dim() - 1), -1).to(mean)
+        draws = torch.stack(
+            draws_by_output(self.inner_sampler, [x[..., :1, :]] * len(means)), dim=-1
         )
-        return self.objective(samples.to(x.dtype), X=x).mean((0, 1)).squeeze(-1)
+        draws = draws.view(len(draws), *[1] * (x.dim() - 1), -1).to(mean)
+        samples = torch.addcmul(mean, variance.sqrt(), draws).to(x.dtype)
+        return self.objective(samples, X=x).mean(0).movedim(0, -2)

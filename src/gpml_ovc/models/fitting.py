@@ -112,9 +112,7 @@ def fit_sparse(problem: Problem, relocate: bool, max_steps: int) -> Tensor:
     policy = problem.settings.policy
     rough = problem.sample(max(1024, 2 * len(problem.inducing_points)))
     if relocate and policy.tolerance is not None:  # too few points would hide any fine structure
-        rough.inducing_points = rough.pivots(
-            replace(policy, budget=min(policy.budget, 256), tolerance=None)
-        )
+        rough.inducing_points = rough.pivots(replace(policy, tolerance=None))
     _choose_start(rough)
     rough.descend(min(max_steps, 15), 1e-3)
     _choose_smoothness(rough, min(max_steps, 15))

@@ -35,7 +35,6 @@ from . import (
     storage,
 )
 from .base import StatefulModule
-from .memory import MEMORY_SIZE
 from .module_prior import ModulePrior, Modules, split_outcome_transform
 from .predicting import Predictor
 from .refit import refit
@@ -73,7 +72,8 @@ class OnlineVariationalGP(Predictor):
         num_recent: How many of the newest rows stay exact while the points may move.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
         pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
-        memory_size: The most raw rows that `update` keeps for later refits.
+        memory_size: The most raw rows that `update` keeps for later refits. By default 2,048, or
+            16 per inducing point if that is more.
         site_method: How non-Gaussian rows become Gaussian sites: "natural" or "laplace".
         row_arguments: Per-row keywords of the likelihood, such as `trials`.
     """
@@ -102,7 +102,7 @@ class OnlineVariationalGP(Predictor):
         num_recent: int = NUM_RECENT,
         pivot_weights: PivotWeights | None = None,
         pivot_by_usage: bool = True,
-        memory_size: int = MEMORY_SIZE,
+        memory_size: int | None = None,
         site_method: str = "natural",
         **row_arguments: ArrayLike,
     ) -> None:
@@ -113,6 +113,7 @@ class OnlineVariationalGP(Predictor):
             0, x.shape[-1], dtype=torch.float32 if is_single else torch.float64
         )
         self._lock = threading.RLock()
+        self.cat_dims = tuple(cat_dims or ())
         move = move_inducing_points
         budget, tolerance, start = construction.size_and_start(
             inducing_points, max_inducing_points, move, self._like

@@ -1,6 +1,5 @@
 """What `fit` does with the rows that a model holds, and with those that it no longer does."""
 
-import os
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -18,8 +17,6 @@ from .module_prior import Modules
 from .objectives import log_predictive
 from .settings import Settings
 from .state import State
-
-P = lambda k, d: type(d)(os.environ.get(k, d))
 
 
 def refit(
@@ -60,17 +57,14 @@ def refit(
             state.basis.inputs if not policy.move else _elected(problem, keep_incumbents=True),
         )
     ]
-    if policy.move and P("RE", 1):
+    if policy.move:
         relocated = replace(problem, modules=deepcopy(modules))
         candidates.append((relocated.modules, fitting.fit_sparse(relocated, True, max_steps)))
 
     def score(candidate: tuple[Modules, Tensor] | None) -> float:
         prior = state.prior if candidate is None else replace(problem, modules=candidate[0]).prior()
         trial = rest.rebuilt(prior, None if candidate is None else candidate[1])
-        s = log_predictive(trial, replace(held[is_test], weight=None)).mean().item()
-        if P("V", 0):
-            print("   ", len(trial.basis), round(s, 4), end="")
-        return s
+        return log_predictive(trial, replace(held[is_test], weight=None)).mean().item()
 
     return max([None, *candidates], key=score)
 

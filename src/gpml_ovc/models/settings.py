@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..ovc.observer import METHODS
 from ..ovc.stream import Policy
+from .memory import MEMORY_SIZE
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Settings:
 
     Attributes:
         policy: How inducing points are chosen.
-        memory_size: The most raw rows kept for refits.
+        memory_size: The most raw rows kept for refits, or None to follow the model's size.
         half_life: The number of later rows after which a row counts half.
         site_method: How non-Gaussian rows become Gaussian sites.
         pinned: Whether the user's inducing points must stay, even in `fit`.
@@ -22,7 +23,7 @@ class Settings:
     """
 
     policy: Policy
-    memory_size: int
+    memory_size: int | None
     half_life: float = math.inf
     site_method: str = "natural"
     pinned: bool = False
@@ -30,11 +31,16 @@ class Settings:
     nugget: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.memory_size < 0 or not self.half_life > 0 or self.site_method not in METHODS:
+        if (self.memory_size or 0) < 0 or not self.half_life > 0 or self.site_method not in METHODS:
             raise ValueError(
                 f"Expected a non-negative memory_size, a positive half_life and a site_method among "
                 f"{METHODS}, but got {self.memory_size}, {self.half_life} and {self.site_method!r}."
             )
+
+    def capacity(self, num_inducing_points: int) -> int:
+        """The most raw rows to hold. Placing M points well takes about 16 M rows."""
+        automatic = max(MEMORY_SIZE, 16 * num_inducing_points)
+        return automatic if self.memory_size is None else self.memory_size
 
     def numbers(self) -> list[float]:
         """For a state dict. Pivot weights are a function, so they are left out."""
@@ -43,7 +49,7 @@ class Settings:
             *(policy.budget, policy.move, policy.margin, policy.num_recent, policy.by_usage),
             *(
                 policy.tolerance or 0.0,
-                self.memory_size,
+                -1 if self.memory_size is None else self.memory_size,
                 0.0 if math.isinf(self.half_life) else self.half_life,
             ),
             *(METHODS.index(self.site_method), self.pinned, self.provisional, self.nugget),
@@ -63,5 +69,10 @@ class Settings:
         )
         flags = bool(pinned), bool(provisional)
         return Settings(
-            policy, int(memory_size), half_life or math.inf, METHODS[int(method)], *flags, nugget
+            policy,
+            None if memory_size < 0 else int(memory_size),
+            half_life or math.inf,
+            METHODS[int(method)],
+            *flags,
+            nugget,
         )

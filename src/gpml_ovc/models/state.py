@@ -165,8 +165,9 @@ class State:
         policy, observer = settings.policy, self.prior.observer
         if not (count := stream.num_due(len(rows), policy)):
             return State.of(self.prior, stream.holding(rows, observer), memory, tally)
-        overflows = not hold_all and len(memory.rows) + count > settings.memory_size
-        size = settings.memory_size if overflows else len(memory.rows) + count
+        capacity = settings.capacity(len(state.basis) or min(policy.budget, count))
+        overflows = not hold_all and len(memory.rows) + count > capacity
+        size = capacity if overflows else len(memory.rows) + count
         # Starting again from the archive wins back what each change of inducing points lost on the
         # rows held, revisits their sites, and spares a large batch from being absorbed twice.
         may_move = policy.move or len(stream.summary.basis) < policy.budget

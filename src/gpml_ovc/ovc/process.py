@@ -218,6 +218,13 @@ class Prediction:
         shift, explained = process.expand(points.features, weights).split(sizes, dim=-1)
         return points.mean + shift.squeeze(-1), covariance - explained
 
+    def covariance_with(self, other: "Prediction") -> Tensor:
+        """The `n x n_other` covariance. It reuses our crosses and solves only for the other's points."""
+        covariance = self.process.prior.kernel(self.points.features, other.points.features)
+        for cross, link in zip(self.crosses, other.links(), strict=True):
+            covariance = covariance - inner(cross, link)
+        return covariance
+
     def noisy_root(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The Cholesky factor of the covariance of observations here, and their floored noise."""
         variance = self.process.prior.variance(self.points.features)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .linalg import inner
 
 _LOG2_E = 1 / math.log(2)
-_SLOPE = {math.inf: -1.0, 1.5: -1 / 2, 2.5: -1 / 6}
+_SLOPE = {math.inf: -1.0, 0.5: -1 / 2, 1.5: -1 / 2, 2.5: -1 / 6}
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,6 @@ class Stationary:
     variance: Tensor
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if self.nu == 0.5:  # its cusp needs exact distances
-            a, b = _scaled(a, b, self.stretch)
-            if b.dim() == 2:
-                return self._cusp(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
-            return self._cusp(a, b)
         inputs = a, b, self.stretch, self.variance
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return _Smooth.apply(*inputs, self.nu)
@@ -39,10 +34,6 @@ class Stationary:
 
     def diagonal(self, a: Tensor) -> Tensor:
         return self.variance.expand(a.shape[:-1])
-
-    def _cusp(self, a: Tensor, b: Tensor) -> Tensor:
-        distance = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
-        return (distance * -_LOG2_E).exp2_() * self.variance
 
 
 def _scaled(a: Tensor, b: Tensor, stretch: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +50,8 @@ def _squared_distance(a: Tensor, b: Tensor) -> Tensor:
     if max(a.numel() * b.shape[-2], b.numel() * a.shape[-2]) <= 8192:
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).square_().sum(-1)
     # ‖a - b‖² = [a, ‖a‖², 1] · [-2b, 1, ‖b‖²]
-    norm_a, norm_b = (a * a).sum(-1, keepdim=True), (b * b).sum(-1, keepdim=True)
+    # Rounding the norms down makes equal points come out at zero, which Matérn-½'s cusp needs.
+    norm_a, norm_b = ((x * x).sum(-1, keepdim=True) * (1 - 2**-49) for x in (a, b))
     left = torch.cat([a, norm_a, torch.ones_like(norm_a)], dim=-1)
     return inner(left, torch.cat([-2 * b, torch.ones_like(norm_b), norm_b], dim=-1))
 
@@ -71,6 +63,8 @@ def _radial(squared: Tensor, variance: Tensor, nu: float) -> tuple[Tensor, Tenso
         return value, value
     r = squared.clamp_min_(1e-60).rsqrt().mul_(squared)
     decay = (r * -_LOG2_E).exp2_().mul_(variance)
+    if nu == 0.5:  # e⁻ʳ / r, taken as 0 at the cusp
+        return decay, r.div_(squared.add_(1e-16)).mul_(decay)
     linear = torch.addcmul(decay, decay, r, out=r)  # s² (1 + r) e⁻ʳ
     if nu == 1.5:
         return linear, decay
@@ -98,7 +92,9 @@ class _Smooth(torch.autograd.Function):
             a, b = _scaled(raw_a, raw_b, stretch)
             if ctx.nu != math.inf:
                 r = _squared_distance(a, b).clamp_min(1e-60).sqrt()
-                slope = variance * (-r).exp() * (1 + r if ctx.nu == 2.5 else 1)
+                slope = (
+                    variance * (-r).exp() * {2.5: 1 + r, 1.5: 1, 0.5: r / (r * r + 1e-16)}[ctx.nu]
+                )
         weights, factor = gradients[0] * slope, 2 * _SLOPE[ctx.nu] * stretch
 
         def pull(own: Tensor, other: Tensor, weights: Tensor) -> Tensor:

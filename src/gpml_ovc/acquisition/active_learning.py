@@ -1,0 +1,131 @@
+"""Where to observe next, to learn about f over a whole pool of sites."""
+
+import math
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.exceptions.errors import UnsupportedError
+from botorch.models.model import Model
+from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
+from torch import Tensor
+
+from ..models.state import State
+from ..ovc.linalg import squared_norms, whiten
+from ..ovc.process import Prediction
+from ..ovc.rows import ArrayLike
+from ..ovc.snapshot import detached
+from ..ovc.summary import CHUNK_SIZE
+from .tools import Mirror, as_inputs_of, plain_states
+
+_NODES, _WEIGHTS = (values.tolist() for values in np.polynomial.legendre.leggauss(5))
+
+
+class PoolLookahead(AcquisitionFunction):
+    """Values observations by how much of the variance they would explain at each site of a pool."""
+
+    def __init__(self, model: Model, pool: ArrayLike, X_pending: Tensor | None) -> None:
+        mirror = Mirror(model)
+        super().__init__(mirror.current())
+        self._mirror = mirror
+        self._cache: tuple[State, Prediction, Tensor, Tensor] | None = None
+        self._state()
+        self.pool = as_inputs_of(self.model, pool).detach()
+        self.set_X_pending(X_pending)
+
+    @abstractmethod
+    def value(self, mean: Tensor, variance: Tensor, explained: Tensor) -> Tensor:
+        """From the sites' `n` means and variances, and the `b x n` variances explained."""
+
+    def _state(self) -> State:
+        self._mirror.refresh(self)
+        states = plain_states(self.model)
+        if states is None or len(states) > 1:
+            raise UnsupportedError(
+                "Expected an unbatched model of one output with no warping outcome transform, but "
+                f"this {type(self.model).__name__} is not one. Model the warped targets directly."
+            )
+        return states[0]
+
+    @detached
+    def _at_pool(self, state: State) -> tuple[Prediction, Tensor, Tensor]:
+        if self._cache is None or self._cache[0] is not state:
+            sites = state.process.at(state.prior.embed(self.pool.to(state.basis.inputs)))
+            sites.crosses  # noqa: B018  (computed here, outside any graph)
+            self._cache = state, sites, sites.mean(), sites.variance()
+        return self._cache[1:]
+
+    @concatenate_pending_points
+    @t_batch_mode_transform()
+    def forward(self, X: Tensor) -> Tensor:
+        """The values of `b x q x d` batches."""
+        state, x = self._state(), as_inputs_of(self.model, X)
+        sites, mean, variance = self._at_pool(state)
+        values = []
+        for part in x.flatten(0, -3).split(max(CHUNK_SIZE // (len(self.pool) * x.shape[-2]), 1)):
+            candidates, rows = state.anticipate(part)
+            lower, _ = candidates.noisy_root(state.prior.noise(rows))
+            explained = squared_norms(whiten(sites.covariance_with(candidates), lower))
+            values.append(self.value(mean, variance, explained))
+        return torch.cat(values).view(x.shape[:-2]).to(X.dtype)
+
+    @torch.no_grad()
+    def evaluate_pool(self, candidates: ArrayLike | None = None) -> Tensor:
+        """The value of observing each of `n x d` candidates alone; by default, each pool site."""
+        x = self.pool if candidates is None else as_inputs_of(self.model, candidates)
+        return self(x.unsqueeze(-2))
+
+
+def expected_certainty_gain(distance: Tensor, explained: Tensor) -> Tensor:
+    """The expected fall in p (1 - p), where p = Φ(distance) is the chance that f passes the threshold.
+
+    If an observation will explain the share ρ of the variance of f, that fall is the variance of the
+    new p, which is a bivariate normal probability (Chevalier et al., 2014):
+
+        Φ₂(a, a; ρ) - Φ(a)² = 1/(2π) ∫₀^asin ρ exp(-a² / (1 + sin θ)) dθ.
+    """
+    angle, squared = explained.clamp(0, 1 - 1e-12).asin(), -distance.square()
+    terms = (
+        w * torch.exp(squared / (1 + torch.sin(angle * (1 + t) / 2)))
+        for t, w in zip(_NODES, _WEIGHTS, strict=True)
+    )
+    return sum(terms) * angle / (4 * math.pi)
+
+
+class LevelSetLookahead(PoolLookahead):
+    """The expected fall in the number of pool sites that might lie on either side of a threshold.
+
+    That number is Σ p (1 - p) over the pool. It works under any likelihood, with `optimize_acqf` or
+    `optimize_acqf_discrete`, and `evaluate_pool` scores a whole pool at once.
+
+    Args:
+        model: A single-output model: ours, or a stock one that `from_model` accepts.
+        pool: The `n x d` sites to classify.
+        threshold: On the scale of the latent f. For a prevalence of 0.1 under a
+            `BinomialLikelihood`, that is logit(0.1).
+        X_pending: Points that will be observed but have no result yet.
+    """
+
+    def __init__(
+        self, model: Model, pool: ArrayLike, threshold: float, X_pending: Tensor | None = None
+    ) -> None:
+        super().__init__(model, pool, X_pending)
+        self.threshold = float(threshold)
+
+    def value(self, mean: Tensor, variance: Tensor, explained: Tensor) -> Tensor:
+        distance = (mean - self.threshold) * variance.rsqrt()
+        return expected_certainty_gain(distance, explained / variance).sum(-1)
+
+
+class qOnlineIntegratedVariance(PoolLookahead):
+    """A drop-in for `qNegIntegratedPosteriorVariance`: minus the mean variance left at `mc_points`.
+
+    The work on those points is done once per state of the model.
+    """
+
+    def __init__(self, model: Model, mc_points: ArrayLike, X_pending: Tensor | None = None) -> None:
+        super().__init__(model, mc_points, X_pending)
+
+    def value(self, mean: Tensor, variance: Tensor, explained: Tensor) -> Tensor:
+        return explained.mean(-1) - variance.mean()
