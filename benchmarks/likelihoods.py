@@ -21,7 +21,7 @@ def labelled(n, d, device):
 
 
 def banana(args):
-    """Sorted by the first input, in four batches. Only the first is fitted, and no raw row is kept."""
+    """Sorted by the first input, in four batches. Only the first is fitted; no raw row is kept."""
     if args.quick:
         (x, y), (test_x, test_y) = labelled(200, 2, args.device), labelled(50, 2, args.device)
     else:

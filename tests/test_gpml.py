@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -350,3 +351,12 @@ def test_inducing_tasks_are_functions_and_each_task_has_a_nearest(learner):
     for i in range(5):
         distances = torch.stack([(f(x[i]) - y[i]).square().mean() for f in learner.inducing_tasks])
         assert_close((distance[i], index[i]), tuple(distances.min(0)))
+
+
+def test_a_saved_learner_of_format_1_loads():
+    saved = torch.load(Path(__file__).parent / "fixtures/gpml_format_1.pt", weights_only=True)
+    learner = GPML(nn.Sequential(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 1)))
+    learner.load_state_dict(saved["state"])
+    prediction = learner.predict(*saved["task"])
+    torch.testing.assert_close(prediction.mean, saved["mean"], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(prediction.variance, saved["variance"], atol=1e-4, rtol=1e-4)

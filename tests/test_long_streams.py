@@ -114,7 +114,7 @@ def test_remove_is_exact_while_the_row_is_held():
         before = moments(gp.posterior(test))
         gp.update(x[7], [1e6]).update(x[7], y[7]).remove(x[[7, 7]], [1e6, y[7].item()])
         assert_moments(gp.posterior(test), before, 1e-6)
-    with pytest.raises(ValueError, match=r"row \d+ .* of the 300 rows seen are held"):
+    with pytest.raises(ValueError, match=r"row \d+ .* of the 300 rows seen can still"):
         gp.remove(x[:20], y[:20])
     assert_moments(gp.posterior(test), before, 1e-6)
 

@@ -74,8 +74,8 @@ def all_reduce(
         for rank, (other, _, _) in enumerate(shares):
             if not torch.equal(other, shares[0][0]):
                 raise ValueError(
-                    f"Expected every rank to have the hyperparameters and inducing points of rank 0, "
-                    f"but rank {rank} differs. Call broadcast first, and do not fit in between."
+                    f"Expected every rank to have the hyperparameters and inducing points of rank "
+                    f"0, but rank {rank} differs. Call broadcast first, and do not fit in between."
                 )
 
         archive = Archive.empty(basis) if memory.archive is None else memory.archive.moved(basis)

@@ -78,10 +78,10 @@ class PoolLookahead(AcquisitionFunction):
 
 
 def expected_certainty_gain(distance: Tensor, explained: Tensor) -> Tensor:
-    """The expected fall in p (1 - p), where p = Φ(distance) is the chance that f passes the threshold.
+    """The expected fall in p (1 - p), where p = Φ(distance) is the chance that f is above.
 
-    If an observation will explain the share ρ of the variance of f, that fall is the variance of the
-    new p, which is a bivariate normal probability (Chevalier et al., 2014):
+    If an observation will explain the share ρ of the variance of f, that fall is the variance of
+    the new p, which is a bivariate normal probability (Chevalier et al., 2014):
 
         Φ₂(a, a; ρ) - Φ(a)² = 1/(2π) ∫₀^asin ρ exp(-a² / (1 + sin θ)) dθ.
     """

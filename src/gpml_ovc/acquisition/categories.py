@@ -43,8 +43,9 @@ class Categories:
         combinations = torch.cartesian_prod(*values).view(-1, len(values))
         if not 0 < len(combinations) <= MAX_COMBINATIONS or not len(known):
             raise ValueError(
-                f"Expected some data and 1 to {MAX_COMBINATIONS} combinations of categories, but got "
-                f"{len(known)} rows and {len(combinations)}. Pass fewer as cat_dims={{column: values}}."
+                f"Expected some data and 1 to {MAX_COMBINATIONS} combinations of categories, but "
+                f"got {len(known)} rows and {len(combinations)}. Pass fewer as "
+                f"cat_dims={{column: values}}."
             )
         is_categorical = torch.zeros_like(known[0], dtype=torch.bool)
         is_categorical[list(cat_dims)] = True
@@ -58,7 +59,8 @@ class Categories:
     def spread(self, maximisers: Tensor) -> Tensor:
         """`... x 2C x d` choices: each maximiser in every combination, and the favourites.
 
-        One maximiser can follow only one category's optimum. The favourites keep the others in play.
+        One maximiser can follow only one category's optimum. The favourites keep the others in
+        play.
         """
         moved = self.favourites.where(self.is_categorical, maximisers.unsqueeze(-2))
         return torch.cat([moved, self.favourites.expand_as(moved)], dim=-2)

@@ -46,8 +46,8 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
     ours, which follow it if it is refitted. Any other model takes BoTorch's path.
 
     Args:
-        constraints: Functions of `... x m` outcomes that are at most zero where a point is feasible.
-            The objective is then the first output, unless one is given.
+        constraints: Functions of `... x m` outcomes that are at most zero where a point is
+            feasible. The objective is then the first output, unless one is given.
         cat_dims: Categorical columns, over all of whose values the inner maximum is taken: a list,
             for the values that the model has seen, or a mapping from column to values. By default
             those that an `OnlineVariationalGP` was built with.
@@ -100,8 +100,9 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
         )
         if self._categories is not None and self._closed_form_states() is None:
             raise UnsupportedError(
-                "Expected a model and objective that the closed form covers, since only it searches "
-                "over categories. Drop any warping outcome transform, or pass cat_dims=()."
+                "Expected a model and objective that the closed form covers, since only it "
+                "searches over categories. Drop any warping outcome transform, or pass "
+                "cat_dims=()."
             )
 
     def _current_values(self, x: Tensor) -> Tensor:
@@ -214,7 +215,7 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
     def _after(
         self, state: State, candidates: Prediction, rows: Rows, choices: Points, draws: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """One output's `... x S x choices` means under each fantasy and, for an objective, variances."""
+        """One output's `... x S x choices` fantasy means and, for an objective, variances."""
         lower, _ = candidates.noisy_root(state.prior.noise(rows))
         mean, covariance = candidates.relate(choices)
         if state.prior.has_labels:

@@ -36,7 +36,8 @@ class qOnlineLookahead(qMultiStepLookahead):
         batch_sizes = [1] * depth if batch_sizes is None else list(batch_sizes)
         if len(batch_sizes) != depth:
             raise ValueError(
-                f"Expected a batch size for each of {depth} stages of fantasies, but got {batch_sizes}."
+                f"Expected a batch size for each of {depth} stages of fantasies, but got "
+                f"{batch_sizes}."
             )
         if options.get("objective") is not None and "valfunc_cls" not in options:
             options |= {

@@ -36,7 +36,7 @@ def expected_rise(intercepts: Tensor, slopes: Tensor) -> Tensor:
 
 
 def enumerated_rise(intercepts: Tensor, slopes: Tensor, odds: Tensor) -> Tensor:
-    """The same for a label that is 1 with probability Φ(t), which moves the means by ±b φ(t) / Φ(±t)."""
+    """The same for a label that is 1 with chance Φ(t), and moves the means by ±b φ(t) / Φ(±t)."""
     density = (-odds.square() / 2).exp().unsqueeze(-1) / math.sqrt(2 * math.pi)
     gaps, chance = intercepts - intercepts.max(), torch.special.ndtr(odds).unsqueeze(-1)
     return (chance * gaps + density * slopes).amax(-1) + (

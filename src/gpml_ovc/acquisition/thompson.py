@@ -26,8 +26,8 @@ RANK = 512
 class Field:
     """f at n candidates as mean + root z + independent noise, in O(n RANK) memory.
 
-    The root comes from the exact covariance with RANK of the candidates (Nyström). So every marginal
-    is exact, and so is the joint distribution of up to RANK candidates.
+    The root comes from the exact covariance with RANK of the candidates (Nyström). So every
+    marginal is exact, and so is the joint distribution of up to RANK candidates.
     """
 
     mean: Tensor
@@ -54,7 +54,7 @@ class Field:
         return self.mean + inner(shared, self.root) + own
 
     def draw_given(self, where: Tensor, values: Tensor, noise: Tensor) -> Tensor:
-        """One sample per path, given its `paths x h` observations at candidates `where` (Matheron)."""
+        """One sample per path, given `paths x h` observations at candidates `where` (Matheron)."""
         draws, noise = self.draw(len(where)), noise[where]
         across = inner(self.root[where], self.root)
         across.scatter_add_(-1, where.unsqueeze(-1), self.unexplained[where].unsqueeze(-1))
@@ -68,8 +68,8 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
     """Thompson sampling from a model that has first followed some optimistic paths (Maddox et al.).
 
     Each path observes the maximum of one of its own draws, `depth` times. The model is conditioned
-    on all that the paths saw, and the result is plain Thompson sampling from it. With `depth=0` this
-    is `MaxPosteriorSampling` without the dense factor over the candidates.
+    on all that the paths saw, and the result is plain Thompson sampling from it. With `depth=0`
+    this is `MaxPosteriorSampling` without the dense factor over the candidates.
 
     Models that the closed form does not cover, and batches of candidate sets, take BoTorch's path.
     """
@@ -96,8 +96,8 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
         if states is None or len(states) > 1 or not is_plain or X.dim() > 2:
             if self.depth:
                 raise UnsupportedError(
-                    "Expected one set of candidates and one unbatched, unwarped output for look-ahead. "
-                    "Pass depth=0 for plain Thompson sampling on anything else."
+                    "Expected one set of candidates and one unbatched, unwarped output for "
+                    "look-ahead. Pass depth=0 for plain Thompson sampling on anything else."
                 )
             return super().forward(X, num_samples, observation_noise)
         state, x = states[0], as_inputs_of(self.model, X)

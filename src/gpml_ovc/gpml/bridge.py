@@ -5,7 +5,6 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from botorch.models import ModelListGP
 from botorch.models.model import Model
 from botorch.models.transforms.input import InputTransform
 from gpytorch.constraints import GreaterThan
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from ..models.defaults import Getter, add_log_normal_prior
 from ..models.online_gp import OnlineVariationalGP
+from ..models.outputs import IndependentOutputs
 from .meta import MetaModel
 from .prediction import learn_task
 from .residual import Hyperparameters
@@ -73,7 +73,7 @@ def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, 
         )
         kernel = (ScaleKernel(matern) + constant + features).to(x)
         likelihood.to(x)
-        # A later `fit` starts from these values, and can grow the Matérn term if the data ask for it.
+        # A later `fit` starts from these values, and can grow the Matérn term.
         typical = 0.01 * scale.square()
         for module, name, value, mode, spread in (
             (matern, "lengthscale", math.sqrt(5) / own.stretch, None, 1.5),
@@ -104,4 +104,4 @@ def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, 
                 },
             )
         )
-    return members[0] if num_targets == 1 else ModelListGP(*members)
+    return members[0] if num_targets == 1 else IndependentOutputs(*members)

@@ -18,9 +18,10 @@ PRIOR_TASKS = 2
 
 
 class Completion(nn.Module):
-    """A frozen sparse GP over inputs, f(x) = φ(x)ᵀ v, whose prior v ~ N(mean, root rootᵀ) is learnt.
+    """A frozen sparse GP, f(x) = φ(x)ᵀ v, whose prior v ~ N(mean, root rootᵀ) is learnt.
 
-    Each target has its own prior and noise. Together, the tasks reveal shapes that none shows alone.
+    Each target has its own prior and noise. Together, the tasks reveal shapes that none shows
+    alone.
     """
 
     pivots: Tensor

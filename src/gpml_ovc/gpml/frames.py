@@ -1,6 +1,6 @@
 """Turning data-frame columns into numbers, the same way at training and at prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,11 +18,11 @@ _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 def learn_encoding(
     frame: "pd.DataFrame", task: str, x: Sequence[str], y: Sequence[str]
 ) -> Encoding:
-    """Numbers stay, dates become seconds plus the cycles that they span, and text becomes one-hot."""
+    """Numbers stay, dates become seconds plus the cycles they span, and text becomes one-hot."""
     require_columns(frame, [task, *x, *y])
     recipes: list[dict[str, Any]] = []
     for name in x:
-        column = frame[name].dropna()
+        column = frame[name].dropna().infer_objects()
         if column.dtype.kind in "biuf":
             recipes.append({"name": name, "kind": "number"})
         elif (seconds := _seconds(column)) is not None and len(seconds):
@@ -72,8 +72,9 @@ def time_order(frame: "pd.DataFrame", encoding: Encoding, column: str | None) ->
     dates = [recipe["name"] for recipe in encoding["inputs"] if recipe["kind"] == "date"]
     if column is None and not dates:
         return np.arange(len(frame))
-    require_columns(frame, [column or dates[0]])
-    return np.argsort(frame[column or dates[0]].to_numpy(), kind="stable")
+    column = dates[0] if column is None else column
+    require_columns(frame, [column])
+    return np.argsort(frame[column].to_numpy(), kind="stable")
 
 
 def match_tasks(
@@ -85,11 +86,20 @@ def match_tasks(
             reject_rows(frame[task], frame[task].isna(), "a task", "Drop or fill that row.")
     if task in support and task in query:
         seen, asked = (frame.groupby(task, observed=True).indices for frame in (support, query))
+        if seen and asked and _has_text(seen) != _has_text(asked):
+            raise TypeError(
+                f"Expected the column {task!r} to have one type in both frames, but got "
+                f"{support[task].dtype} and {query[task].dtype}. Convert one with astype."
+            )
         return [(seen.get(name, np.arange(0)), rows) for name, rows in asked.items()]
     for frame, other in ((support, query), (query, support)):
         if task in frame and frame[task].nunique() > 1:
             require_columns(other, [task])
     return [(np.arange(len(support)), np.arange(len(query)))] if len(query) else []
+
+
+def _has_text(names: Iterable[Any]) -> bool:
+    return any(isinstance(name, str) for name in names)
 
 
 def require_columns(frame: "pd.DataFrame", names: Sequence[str]) -> None:

@@ -1,9 +1,9 @@
 """The few-shot learner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -98,11 +98,12 @@ class GPML(nn.Module):
         self._report: dict[str, Any] = {}
 
     def _build(self, scaling: Scaling, num_rows: int = 0) -> MetaModel:
-        network = self._template
+        network = cast(nn.Module | None, self._template)
         if network is None:
             network = default_network(len(scaling.x_mean), len(scaling.y_mean), num_rows)
         task_network = TaskNetwork(network, self.method.task_weights)
-        return MetaModel(task_network, scaling, self.method, self._loss).eval()
+        loss = cast(Callable[[Tensor, Tensor], Tensor] | None, self._loss)
+        return MetaModel(task_network, scaling, self.method, loss).eval()
 
     def fit(
         self,
@@ -263,7 +264,8 @@ class GPML(nn.Module):
         self._fitted()
         if (encoding := self._encoding) is None:
             raise ValueError(
-                "Expected a learner fitted on Tasks.from_frame, but this one saw arrays. Use predict."
+                "Expected a learner fitted on Tasks.from_frame, but this one saw arrays. Use "
+                "predict."
             )
         if not 0 < level < 1:
             raise ValueError(f"Expected a level between 0 and 1, such as 0.9, but got {level}.")
@@ -318,6 +320,16 @@ class GPML(nn.Module):
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self._encoding, self._report = state["encoding"], state["report"]
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load a saved learner, or raise and change nothing."""
+        before = dict(vars(self), _modules=dict(self._modules))
+        try:
+            return super().load_state_dict(*args, **kwargs)
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # The data set the modules' shapes, so they are built here, before their values arrive.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from gpytorch.constraints import Positive
@@ -134,7 +135,8 @@ class MetaModel(nn.Module):
             return total / batch.mask.sum((1, 2)).clamp_min(1)
         # One point at a time, so that a loss may reduce over its batch or not.
         y, seen = batch.y.where(batch.mask, values.detach()), batch.mask.any(-1)
-        pointwise = vmap(lambda a, b: self.loss(a[None], b[None]).mean())
+        loss = cast(Callable[[Tensor, Tensor], Tensor], self.loss)
+        pointwise = vmap(lambda a, b: loss(a[None], b[None]).mean())
         losses = pointwise(values.flatten(0, 1), y.flatten(0, 1)).view(seen.shape)
         return losses.where(seen, 0.0).sum(1) / seen.sum(1).clamp_min(1)
 

@@ -139,7 +139,9 @@ class TaskNetwork(nn.Module):
     def check(self, x: Tensor, num_targets: int) -> None:
         """Refuse a network of the wrong width, or whose output for a row depends on other rows."""
         layers = {module: name or "the network" for name, module in self.module.named_modules()}
-        coupled = [m for m in layers if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        coupled: list[nn.Module] = [
+            m for m in layers if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        ]
         if not coupled:
             try:
                 output = self(self.mean()[None], x)[0]
@@ -162,7 +164,7 @@ class TaskNetwork(nn.Module):
             )
 
     def _coupling_layers(self, x: Tensor) -> list[nn.Module]:
-        """Those whose output for the first row changes with the other rows, in order of finishing."""
+        """Those whose output for the first row changes with other rows, in order of finishing."""
         calls: list[tuple[nn.Module, Tensor]] = []
 
         def record(module: nn.Module, _: object, output: object) -> None:

@@ -5,7 +5,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator
 from torch import Tensor
 
-from ..ovc.predictive import PredictiveNormal
+from ..ovc.predictive import PredictiveNormal, without_floor
 from ..ovc.prior import Points
 from ..ovc.snapshot import detached
 from . import residual
@@ -33,7 +33,7 @@ def predict(
     method = _with_residual if model.method.residual else _network_alone
     with torch.inference_mode(False), torch.no_grad():
         normals = method(model, scaling(support, dtype), scaling.inputs(query, dtype), batch)
-    return (
+    return without_floor(
         normals[0]
         if len(normals) == 1
         else MultitaskMultivariateNormal.from_independent_mvns(normals)

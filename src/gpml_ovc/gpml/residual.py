@@ -39,7 +39,7 @@ class Hyperparameters(NamedTuple):
 
     def scaled(self, factor: Tensor) -> "Hyperparameters":
         """With all variances multiplied by `factor`."""
-        return Hyperparameters(self.trust, *(v * factor for v in self[1:5]), self.stretch)
+        return Hyperparameters._make([self.trust, *(v * factor for v in self[1:5]), self.stretch])
 
 
 class Outputs(NamedTuple):
@@ -55,7 +55,7 @@ class Outputs(NamedTuple):
 
 
 class TaskPrior(Prior):
-    """The GP above. Each point's features carry its task's hyperparameters, so the kernel has none."""
+    """The GP above. A point's features carry its task's hyperparameters; the kernel has none."""
 
     def __init__(self, width: int) -> None:
         self.kernel = _Kernel(width)
@@ -139,7 +139,7 @@ class ResidualGP(nn.Module):
         )
 
     def task_scale(self, squares: Tensor | float, count: Tensor) -> Tensor:
-        """How much rougher a task is than usual, judged by its support: a Student-t process's scale."""
+        """How much rougher than usual a task's support is: a Student-t process's scale."""
         confidence = self.log_confidence.double().exp()
         return (confidence + squares) / (confidence + count)
 
@@ -176,9 +176,8 @@ class ResidualGP(nn.Module):
         # A long support settles the question well before its end.
         few = slice(None) if y.shape[1] <= 256 else _canonical_sample(support.x, mask, 256)
         evidence = Outputs(*(t[few] for t in support)), y[few], mask[few]
-        scores, scales = zip(
-            *(_score(*pair, *evidence) for pair in [(learnt, confidence), *rivals]), strict=True
-        )
+        contenders = [(learnt, confidence), *rivals]
+        scores, scales = zip(*(_score(h, c, *evidence) for h, c in contenders), strict=True)
         prior = [1 - CHANCE_OF_NOVELTY] + [CHANCE_OF_NOVELTY / len(rivals)] * len(rivals)
         chances = (torch.stack(scores) + one.new_tensor(prior).log()[:, None, None]).softmax(0)
 
@@ -188,9 +187,8 @@ class ResidualGP(nn.Module):
         ]
         *fields, stretches = (torch.stack(field) for field in zip(*candidates, strict=True))
         shares = (chances * fields[2]).unsqueeze(-1)  # of the Matérn term
-        average = Hyperparameters(
-            *((chances * f).sum(0) for f in fields), (shares * stretches).sum(0) / shares.sum(0)
-        )
+        stretch = (shares * stretches).sum(0) / shares.sum(0)
+        average = Hyperparameters._make([*((chances * f).sum(0) for f in fields), stretch])
         return average.scaled(self.calibration_at(count) ** chances[0])
 
 
@@ -205,7 +203,7 @@ def _canonical_sample(x: Tensor, mask: Tensor, count: int) -> tuple[Tensor, Tens
 def _score(
     hyper: Hyperparameters, confidence: Tensor, support: Outputs, y: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The log evidence of a Student-t process with `confidence` degrees of freedom, and its scale."""
+    """A Student-t process's log evidence and scale, with `confidence` degrees of freedom."""
     process = condition(hyper, support, y, mask)
     if not process.stages:
         return torch.zeros_like(hyper.noise), torch.ones_like(hyper.noise)

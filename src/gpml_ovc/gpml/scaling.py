@@ -8,7 +8,7 @@ from .tasks import TaskBatch, Tasks
 
 
 class Scaling(nn.Module):
-    """Means and deviations of the inputs and targets. They stay float64 whatever the module's dtype."""
+    """Means and deviations of the inputs and targets, in float64 whatever the module's dtype."""
 
     x_mean: Tensor
     x_scale: Tensor

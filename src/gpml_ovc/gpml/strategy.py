@@ -24,7 +24,7 @@ VARIANTS = ("full", "lite")
 
 
 class Interpolation(NamedTuple):
-    """How each task's value follows from u: mean + weights · (u - prior mean of u) + N(0, variance)."""
+    """A task's value given u: mean + weights · (u - prior mean of u) + N(0, variance)."""
 
     weights: Tensor  # T x ... x n_u
     variance: Tensor  # T x ...

@@ -161,7 +161,8 @@ class Tasks:
         return self.subset(chosen) if chosen.dim() else next(iter(self.subset(chosen[None])))
 
     def __repr__(self) -> str:
-        return f"Tasks({len(self)} tasks, {len(self.x)} rows, d={self.num_inputs}, m={self.num_targets})"
+        widths = f"d={self.num_inputs}, m={self.num_targets}"
+        return f"Tasks({len(self)} tasks, {len(self.x)} rows, {widths})"
 
     def subset(self, chosen: Tensor) -> "Tasks":
         sizes = self.sizes[chosen]

@@ -52,7 +52,7 @@ def predictions(model: MetaModel, episodes: Episodes) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def validation_loss(model: MetaModel, episodes: Episodes) -> float:
-    """Lower is better. With the residual GP it scores accuracy and error bars, but not their scale."""
+    """Lower is better. With the residual GP it scores accuracy and the error bars' shape."""
     mean, variance = predictions(model, episodes)
     query = episodes.query
     if not model.method.residual:
@@ -67,7 +67,7 @@ def validation_loss(model: MetaModel, episodes: Episodes) -> float:
 def calibrate(
     model: MetaModel, episodes_with: Callable[[int], Episodes], shots: int, num_tasks: int
 ) -> None:
-    """Scale the variances so that 90% intervals cover 90% of held-out queries, at any support size."""
+    """Scale variances so that 90% intervals cover 90% of held-out queries at any support size."""
     table = model.residual_gp.calibration.fill_(1)
     found: dict[int, Tensor] = {}
     for count in sorted({k for k in (0, 1, 2, 3, 5, 8, 16, 32, shots) if k <= min(4 * shots, 64)}):

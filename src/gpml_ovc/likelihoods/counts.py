@@ -42,4 +42,6 @@ class LogPoissonLikelihood(_OneDimensionalLikelihood):
         self.row_arguments = {"exposure": 1.0}
 
     def forward(self, function_samples: Tensor, *_: Any, exposure: Any = 1.0, **__: Any) -> Poisson:
-        return Poisson(exposure * function_samples.exp(), validate_args=False)
+        rate = exposure * function_samples.exp()
+        # A row with no exposure says nothing about f, so its gradient is zero.
+        return Poisson(rate.where(rate != 0, 0.0), validate_args=False)

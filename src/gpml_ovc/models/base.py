@@ -200,7 +200,7 @@ class StatefulModule(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False, **_: Any
     ) -> Any:
-        """Replace the hyperparameters, settings and data by saved ones, or raise and change nothing.
+        """Replace the hyperparameters, settings and data by saved ones, all or nothing.
 
         A dictionary without the `ovc.` entries sets the hyperparameters alone.
         """

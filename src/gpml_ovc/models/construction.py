@@ -56,7 +56,8 @@ def build_modules(
         )
     if covar_module.batch_shape:
         raise ValueError(
-            f"Expected a kernel for one output, but its batch shape is {tuple(covar_module.batch_shape)}."
+            f"Expected a kernel for one output, but its batch shape is "
+            f"{tuple(covar_module.batch_shape)}."
         )
     covar_module.to(x)(features).to_dense()  # some kernels, such as RFFKernel, build on first use
     modules = {
@@ -72,7 +73,7 @@ def build_modules(
 def _refuse_on_labels(transform: OutcomeTransform, likelihood: Likelihood, x: Tensor) -> None:
     observer = Observer(likelihood)
     support = observer.given(x.new_zeros(1), x.new_ones(1, len(observer.arguments))).support
-    if support.is_discrete or hasattr(support, "lower_bound"):
+    if getattr(support, "is_discrete", False) or hasattr(support, "lower_bound"):
         raise ValueError(
             f"Expected no outcome transform, as the targets of a {type(likelihood).__name__} are "
             f"labels, counts or shares, but got {type(transform).__name__}. Leave it out."

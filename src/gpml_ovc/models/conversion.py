@@ -96,8 +96,9 @@ def convert(cls: type[Online], model: Model, options: dict[str, Any]) -> Online:
     """See `OnlineVariationalGP.from_model`."""
     if (reason := obstacle(model)) is not None:
         raise UnsupportedError(
-            "Expected a SingleTaskGP or a single-output SingleTaskVariationalGP, but cannot convert "
-            f"this {type(model).__name__}: {reason}. Build an OnlineVariationalGP from its data."
+            "Expected a SingleTaskGP or a single-output SingleTaskVariationalGP, but cannot "
+            f"convert this {type(model).__name__}: {reason}. Build an OnlineVariationalGP from "
+            f"its data."
         )
     is_exact = isinstance(model, SingleTaskGP)
     inner = model if is_exact else model.model

@@ -31,8 +31,8 @@ def difference(ours: ModulePrior, theirs: ModulePrior, only: tuple[str, ...] = (
     return None
 
 
-def merged(ours: State, theirs: State, settings: Settings) -> State:
-    """Our state with their rows added, as the newer ones."""
+def require_compatible(ours: State, theirs: State) -> None:
+    """Refuse data that would mean something else under our prior."""
     prior, rows = ours.prior, theirs.held_rows()
     if theirs.basis.inputs.shape[-1] != ours.basis.inputs.shape[-1]:
         raise ValueError(
@@ -55,12 +55,16 @@ def merged(ours: State, theirs: State, settings: Settings) -> State:
         )
     if name is not None:
         raise ValueError(
-            f"Expected a model with the same hyperparameters and scales, but its {name} differs. Its "
-            f"summary is valid only under its own, and it holds {len(rows)} of its {theirs.tally.seen} "
-            "rows. Start all shards from copies of one fitted model, and do not refit them."
+            f"Expected a model with the same hyperparameters and scales, but its {name} differs. "
+            f"Its summary is valid only under its own, and it holds {len(rows)} of its "
+            f"{theirs.tally.seen} rows. Start all shards from copies of one fitted model, and do "
+            f"not refit them."
         )
 
-    state = ours
+
+def merged(ours: State, theirs: State, settings: Settings) -> State:
+    """Our state with the rows of a compatible one added, as the newer ones."""
+    state, prior, rows, archive = ours, ours.prior, theirs.held_rows(), theirs.memory.archive
     if archive is not None:
         inputs = ours.basis.inputs
         if not settings.pinned and not torch.equal(inputs, theirs.basis.inputs):

@@ -27,8 +27,8 @@ def read(
         return outcomes.warp(prior.warps, as_rows(x, Y, Yvar, names))
     if Yvar is not None:
         raise ValueError(
-            f"Expected no {names[1]}, as a {type(prior.observer.likelihood).__name__} sets the noise "
-            "itself. Leave it out, or use a Gaussian likelihood."
+            f"Expected no {names[1]}, as a {type(prior.observer.likelihood).__name__} sets the "
+            f"noise itself. Leave it out, or use a Gaussian likelihood."
         )
     rows = _comparisons(x, Y, names[0]) if prior.is_pairwise else as_rows(x, Y, None, names)
     return prior.observer.label(outcomes.warp(prior.warps, rows), names[0], row_arguments)
@@ -40,8 +40,8 @@ def _comparisons(items: Tensor, pairs: ArrayLike, name: str) -> Rows:
     pairs = pairs.reshape(-1, 2) if pairs.shape in ((0,), (2,), (0, 1)) else pairs
     if pairs.dim() < 2 or pairs.shape[-1] != 2:
         raise ValueError(
-            f"Expected {name} to be k x 2 comparisons, each the row numbers of a winner and a loser, "
-            f"but got shape {tuple(pairs.shape)}."
+            f"Expected {name} to be k x 2 comparisons, each the row numbers of a winner and a "
+            f"loser, but got shape {tuple(pairs.shape)}."
         )
     missing = pairs.isnan().any(-1)
     valid = ((pairs >= 0) & (pairs < count) & (pairs == pairs.round())).all(-1)
@@ -65,24 +65,26 @@ def targets_of(rows: Rows) -> Tensor:
     return rows.y if rows.labels is None else rows.labels[..., 0]
 
 
-def find(wanted: Rows, held: Rows, num_seen: int) -> Tensor:
-    """A mask of the held rows that are the wanted ones. Of equal rows, the newest goes first."""
+def find(wanted: Rows, held: Rows, num_seen: int, columns: list[int]) -> Tensor:
+    """A mask of the held rows that are the wanted ones. Of equal rows, the newest goes first.
+
+    Besides the inputs and the target, these `columns` of the labels must match.
+    """
     found = torch.zeros_like(held.y, dtype=torch.bool)
     for i, (x, y) in enumerate(zip(wanted.x, targets_of(wanted), strict=True)):
         if y.isnan():
             continue
-        matches = (
-            ((held.x == x).all(-1) & (targets_of(held) == y) & ~found).nonzero()
-            if len(held)
-            else []
-        )
+        same = (held.x == x).all(-1) & (targets_of(held) == y) & ~found if len(held) else found
+        if held.labels is not None and wanted.labels is not None:
+            same = same & (held.labels[:, columns] == wanted.labels[i, columns]).all(-1)
+        matches = same.nonzero()
         if not len(matches):
             reason = "It was never absorbed, or not with exactly these values."
             if len(held) < num_seen:
-                reason = f"Only {len(held)} of the {num_seen} rows seen are held; older ones cannot be taken back."
+                reason = f"Only {len(held)} of the {num_seen} rows seen can still be taken back."
             raise ValueError(
-                f"Expected rows that the model holds, but row {i} (X = {x.tolist()}, Y = {y.item()}) "
-                f"is not among them. {reason} Nothing was removed."
+                f"Expected rows that the model holds, but row {i} (X = {x.tolist()}, Y = "
+                f"{y.item()}) is not among them. {reason} Nothing was removed."
             )
         found[matches[-1]] = True
     return found

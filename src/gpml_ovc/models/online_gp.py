@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -39,7 +40,7 @@ from .module_prior import ModulePrior, Modules, split_outcome_transform
 from .predicting import Predictor
 from .refit import refit
 from .settings import Settings
-from .state import State
+from .state import State, Tally
 
 SETTLED_ROWS = 32
 """A model that started empty rescales its defaults to the data until it has this many rows."""
@@ -132,7 +133,9 @@ class OnlineVariationalGP(Predictor):
         modules = construction.build_modules(
             x.flatten(0, -2).to(self._like),
             train_Yvar is not None,
-            *given.values(),
+            likelihood,
+            covar_module,
+            mean_module,
             outcome_transform,
             input_transform,
             cat_dims,
@@ -200,8 +203,9 @@ class OnlineVariationalGP(Predictor):
             return old.rebuilt(prior).update(replace(rows, noise=noise), settings, hold_all)
 
         self._adopt(modules, absorb)
-        if len(known) >= SETTLED_ROWS or self._state.memory.archive is not None:
-            self._settings = replace(settings, provisional=False)
+        is_settled = len(known) >= SETTLED_ROWS or self._state.memory.archive is not None
+        provisional = settings.provisional and not is_settled
+        self._settings = replace(settings, provisional=provisional, scaled_on=len(known))
 
     @classmethod
     def from_model(cls, model: Model, **options: Any) -> Self:
@@ -276,7 +280,7 @@ class OnlineVariationalGP(Predictor):
         return self
 
     def update_from(self, batches: Iterable[Sequence[ArrayLike]], progress: bool = True) -> Self:
-        """Absorb each `(X, Y)` or `(X, Y, Yvar)` of a `DataLoader` or other iterable, or none of them."""
+        """Absorb each `(X, Y)` or `(X, Y, Yvar)` of a `DataLoader` or iterable, all or nothing."""
         with self._changing():
             outputs.absorb_batches(self, batches, progress)
         return self
@@ -286,27 +290,51 @@ class OnlineVariationalGP(Predictor):
         """Take back rows exactly, as if they had never come. They must be among the rows held."""
         with self._changing() as state:
             state = state.settled(self._settings)
-            unknown = (
-                dict.fromkeys(state.prior.observer.arguments, 2.0**53)
-                if state.prior.observer
-                else {}
-            )
+            names = list(state.prior.observer.arguments) if state.prior.observer else []
+            unknown = dict.fromkeys(names, 2.0**53)  # large enough to allow any count
             rows = observations.read(
                 state.prior, self._as_inputs(X), Y, None, {**unknown, **row_arguments}
             )
             require_unbatched(rows, "remove")
-            found = observations.find(rows, state.held_rows(), state.tally.seen)
-            self._state = state.keeping(~found).rebuilt(state.prior)
+            columns = [1 + names.index(name) for name in row_arguments]
+            found = observations.find(rows, state.held_rows(), state.tally.seen, columns)
+            rest, count = state.keeping(~found, self._settings.half_life), self._settings.scaled_on
+            if found[:count].any() and self._is_scaled_on(state, count):
+                self._rescale(rest, rest.held_rows())
+                is_early = len(rest.held_rows()) < SETTLED_ROWS <= count
+                provisional = self._settings.provisional or is_early
+                self._settings = replace(self._settings, provisional=provisional)
+            else:
+                self._state = rest.rebuilt(state.prior)
         return self
+
+    def _is_scaled_on(self, state: State, count: int) -> bool:
+        """Whether the default modules are still as the first `count` rows left them."""
+        if "covar_module" not in self._default_modules or state.memory.archive is not None:
+            return False
+        modules = deepcopy(Modules(self._modules))
+        rows, width = state.held_rows()[:count], self._like.shape[-1]
+        defaults.calibrate(modules, rows, width, restart=self._default_modules)
+        pairs = zip(modules.parameters(), Modules(self._modules).parameters(), strict=True)
+        return all(torch.allclose(fresh, ours) for fresh, ours in pairs)
+
+    def _rescale(self, state: State, rows: Rows) -> None:
+        """Take `state`, under transforms and default modules that are scaled to `rows`."""
+        modules = Modules(self._modules)
+        if len(rows):
+            defaults.calibrate(modules, rows, self._like.shape[-1], restart=self._default_modules)
+        self._adopt(modules, state.rebuilt)
+        self._settings = replace(self._settings, scaled_on=len(rows))
 
     @detached
     def reset(self) -> Self:
         """Drop the data. The hyperparameters and scales stay, and so do points that cannot move."""
         with self._changing() as state:
             points = state.basis.inputs
-            self._state = State.empty(
-                state.prior, points[:0] if self._settings.policy.move else points
-            )
+            empty = State.empty(state.prior, points[:0] if self._settings.policy.move else points)
+            if state.prior.needs_noise:  # future rows are expected to be as noisy as past ones
+                empty = replace(empty, tally=Tally(with_noise=1, total_noise=state.usual_noise()))
+            self._state, self._settings = empty, replace(self._settings, scaled_on=0)
         return self
 
     @detached
@@ -317,11 +345,17 @@ class OnlineVariationalGP(Predictor):
         """
         if not isinstance(other, Predictor) or other is self:
             raise TypeError(
-                f"Expected another single-output OnlineVariationalGP, but got {type(other).__name__}."
+                f"Expected another single-output OnlineVariationalGP, but got "
+                f"{type(other).__name__}."
             )
         theirs = other._current().settled(other._settings)
         with self._changing() as state:
-            self._state = merging.merged(state.settled(self._settings), theirs, self._settings)
+            state = state.settled(self._settings)
+            merging.require_compatible(state, theirs)
+            if self._settings.provisional and theirs.memory.archive is None:
+                self._rescale(state, state.held_rows() + theirs.held_rows())
+                state = self._state
+            self._state = merging.merged(state, theirs, self._settings)
             self._settings = replace(
                 self._settings,
                 provisional=self._settings.provisional and self._state.tally.seen < SETTLED_ROWS,

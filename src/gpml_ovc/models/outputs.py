@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from botorch.models import ModelListGP
-from botorch.models.transforms.outcome import OutcomeTransform
+from botorch.models.transforms.outcome import Bilog, Log, OutcomeTransform, Power
 from botorch.posteriors import GPyTorchPosterior, Posterior
 from botorch.sampling import ListSampler, MCSampler
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..likelihoods import PairwiseLikelihood
+from ..ovc.predictive import without_floor
 from ..ovc.rows import ArrayLike, as_tensor
 from ..progress import Progress
 from .defaults import default_likelihood
@@ -61,9 +62,9 @@ class IndependentOutputs(ModelListGP):
             absorb_batches(self, batches, progress)
         return self
 
-    def remove(self, X: ArrayLike, Y: ArrayLike) -> Self:
-        arguments = self._by_output(X, Y, None, {})
-        return self._change_each(lambda i, model: model.remove(X, arguments[i][0]))
+    def remove(self, X: ArrayLike, Y: ArrayLike, **row_arguments: Any) -> Self:
+        parts = self._by_output(X, Y, None, row_arguments)
+        return self._change_each(lambda i, model: model.remove(X, parts[i][0], **parts[i][2]))
 
     def reset(self) -> Self:
         return self._change_each(lambda _, model: model.reset())
@@ -100,9 +101,11 @@ class IndependentOutputs(ModelListGP):
         return super().fantasize(X, sampler, *args, **kwargs)
 
     def posterior(self, X: ArrayLike, *args: Any, **kwargs: Any) -> Posterior:
-        return super().posterior(
-            X if isinstance(X, Tensor) else self.models[0]._as_inputs(X), *args, **kwargs
-        )
+        x = X if isinstance(X, Tensor) else self.models[0]._as_inputs(X)
+        posterior = super().posterior(x, *args, **kwargs)
+        if type(posterior) is GPyTorchPosterior:
+            posterior.distribution = without_floor(posterior.distribution)
+        return posterior
 
     def predict(self, X: ArrayLike) -> Tensor:
         return torch.cat(
@@ -224,9 +227,16 @@ def for_output(module: Any, i: int, count: int) -> Any:
     if not isinstance(module, nn.Module):
         return module
     if isinstance(module, OutcomeTransform):
-        return deepcopy(module).subset_output([i])
+        module = deepcopy(module)
+        if isinstance(module, Log | Power | Bilog) and module._outputs is not None:
+            applies, module._outputs = i in [j % count for j in module._outputs], None
+            return module if applies else None
+        return module.subset_output([i])
     if isinstance(module, MultitaskGaussianLikelihood) and not module.rank:
-        return default_likelihood()
+        likelihood, shared = default_likelihood(), module.noise if module.has_global_noise else 0.0
+        own = module.task_noises[i] if module.has_task_noise else 0.0
+        likelihood.noise = torch.as_tensor(shared + own).item()
+        return likelihood.requires_grad_(any(p.requires_grad for p in module.parameters()))
     module = deepcopy(module)
     for part in module.modules():
         batch = getattr(part, "_batch_shape", getattr(part, "batch_shape", ()))
@@ -254,7 +264,7 @@ def absorb_batches(model: Any, batches: Iterable[Sequence[ArrayLike]], progress:
 
 
 def standard_normal_draws(sampler: MCSampler, x: Tensor, num_outputs: int = 1) -> Tensor:
-    """The `S x q x m` draws that a normal sampler uses for any posterior at `... x q x d` points."""
+    """The `S x q x m` draws that a normal sampler uses for a posterior at `... x q x d` points."""
     size, shape = x.shape[-2], (*sampler.sample_shape, *[1] * (x.dim() - 2), x.shape[-2])
     if not size:
         return x.new_empty(sampler.sample_shape.numel(), 0, num_outputs)

@@ -1,4 +1,4 @@
-"""The half of the model that leaves it unchanged: predicting, conditioning, and BoTorch's contract."""
+"""What leaves the model unchanged: predicting, conditioning, and BoTorch's contract."""
 
 from dataclasses import replace
 from typing import Any, Self
@@ -36,7 +36,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
-        """The joint posterior of f at `... x q x d` inputs, whose batch broadcasts with the model's.
+        """The joint posterior of f at `... x q x d` inputs; batches broadcast with the model's.
 
         A tensor for `observation_noise` holds `... x q x 1` variances which, as everywhere in
         BoTorch, are in the units that the outcome transform produces. Under a non-Gaussian
@@ -77,27 +77,27 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         return normal
 
     def predict(self, X: ArrayLike, **row_arguments: ArrayLike) -> Tensor:
-        """The expected target, `... x n x 1`: a probability, a rate or a value, as the likelihood has it.
+        """The expected target, `... x n x 1`: a probability, a rate or a value.
 
         For a binomial it is the probability of one success, unless `trials` is given. For pairwise
         comparisons, X is `... x 2 x d` and the result is the probability that the first item wins.
         """
         state, x = self._current(), self._as_inputs(X)
         observer = state.prior.observer
+        if observer is None and row_arguments:
+            raise TypeError(f"Expected no per-row keywords, but got {sorted(row_arguments)}.")
         if observer is None or state.prior.warps:
             return self.posterior(
                 X, observation_noise=observer is None and bool(state.prior.warps)
             ).mean
         if state.prior.is_pairwise:
-            x = (
-                observations.read(state.prior, x, [[0, 1]], None, {}).x
-                if x.shape[-2] == 2
-                else None
-            )
-        if x is None:
-            raise ValueError(
-                "Expected X of shape ... x 2 x d, the pairs to compare. For utilities, use posterior."
-            )
+            if x.shape[-2] != 2:
+                raise ValueError(
+                    f"Expected X of shape ... x 2 x d, the pairs to compare, but got "
+                    f"{tuple(x.shape)}. For utilities, use posterior."
+                )
+            x = observations.read(state.prior, x, [[0, 1]], None, {}).x
+        observer.require_known(row_arguments)
         prediction = state.process.at(state.prior.embed(x))
         given = {**observer.arguments, "trials": 1, **row_arguments}
         columns = [as_column(given[name], name, x, broadcast=True) for name in observer.arguments]
@@ -110,7 +110,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
     def log_predictive(
         self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike | None = None, **row_arguments: ArrayLike
     ) -> Tensor:
-        """The log density or probability of each target on its own, `... x n`, in the units of `Y`."""
+        """The log density or probability of each target alone, `... x n`, in `Y`'s units."""
         state, x = self._current(), self._as_inputs(X)
         rows = observations.read(state.prior, x, Y, Yvar, row_arguments)
         if Yvar is None:
@@ -180,7 +180,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         normal = PredictiveNormal.of(prediction, torch.float64, noise, state.batch_shape)
         y = sampler(GPyTorchPosterior(normal)).squeeze(-1)
         if state.prior.has_labels and given is None:
-            mean, (lower, _) = prediction.mean(), prediction.noisy_root(noise)
+            mean, lower = prediction.mean(), prediction.noisy_root(noise)[0]
             draws = (
                 whiten((y - mean).unsqueeze(-2), lower)
                 .squeeze(-2)
@@ -217,7 +217,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
 
     @property
     def train_targets(self) -> Tensor:
-        """Values at `train_inputs` in raw units: the Gaussian exact rows' own, or else the mean of f."""
+        """Raw values at `train_inputs`: the Gaussian exact rows' own, or else the mean of f."""
         state, batch, (x,) = self._current(), self.batch_shape, self.train_inputs
         if state.prior.observer is not None:
             return self.posterior(x).mean.squeeze(-1)

@@ -19,6 +19,7 @@ class Settings:
         site_method: How non-Gaussian rows become Gaussian sites.
         pinned: Whether the user's inducing points must stay, even in `fit`.
         provisional: Whether a model that started empty is still finding the scale of its data.
+        scaled_on: How many of the first rows set the scales of the default modules.
         nugget: White noise in f, inherited from a converted variational model.
     """
 
@@ -28,13 +29,15 @@ class Settings:
     site_method: str = "natural"
     pinned: bool = False
     provisional: bool = False
+    scaled_on: int = 0
     nugget: float = 0.0
 
     def __post_init__(self) -> None:
         if (self.memory_size or 0) < 0 or not self.half_life > 0 or self.site_method not in METHODS:
             raise ValueError(
-                f"Expected a non-negative memory_size, a positive half_life and a site_method among "
-                f"{METHODS}, but got {self.memory_size}, {self.half_life} and {self.site_method!r}."
+                f"Expected a non-negative memory_size, a positive half_life and a site_method "
+                f"among {METHODS}, but got {self.memory_size}, {self.half_life} and "
+                f"{self.site_method!r}."
             )
 
     def capacity(self, num_inducing_points: int) -> int:
@@ -52,12 +55,13 @@ class Settings:
                 -1 if self.memory_size is None else self.memory_size,
                 0.0 if math.isinf(self.half_life) else self.half_life,
             ),
-            *(METHODS.index(self.site_method), self.pinned, self.provisional, self.nugget),
+            *(METHODS.index(self.site_method), self.pinned, self.provisional),
+            *(self.scaled_on, self.nugget),
         ]
 
     def with_numbers(self, numbers: list[float]) -> "Settings":
         budget, move, margin, num_recent, by_usage, tolerance, *rest = numbers
-        memory_size, half_life, method, pinned, provisional, nugget = rest
+        memory_size, half_life, method, pinned, provisional, scaled_on, nugget = rest
         policy = replace(
             self.policy,
             budget=int(budget),
@@ -74,5 +78,6 @@ class Settings:
             half_life or math.inf,
             METHODS[int(method)],
             *flags,
+            int(scaled_on),
             nugget,
         )

@@ -92,12 +92,13 @@ class State:
         return self.memory.rows + self.stream.recent
 
     def usual_arguments(self) -> Tensor:
-        """The likelihood's per-row arguments for a future row: its defaults, or else the medians."""
+        """The likelihood's per-row arguments for a future row: the medians, or its defaults."""
         assert self.prior.observer is not None
         defaults, like = self.prior.observer.arguments.values(), self.basis.inputs
         usual = like.new_tensor([math.nan if value is None else value for value in defaults])
-        if None in defaults and (labels := self.held_rows().labels) is not None:
-            usual = usual.where(~usual.isnan(), labels[:, 1:].nanmedian(0).values)
+        if defaults and (labels := self.held_rows().labels) is not None and len(labels):
+            medians = labels[:, 1:].nanmedian(0).values
+            usual = medians.where(medians > 0, medians if None in defaults else usual)
         return usual.nan_to_num(1.0)
 
     def future_noise(self, prediction: Prediction) -> Tensor:
@@ -198,11 +199,17 @@ class State:
         stream = Stream.of(summary, recent, self.stream.blank)
         return State.of(prior, stream, memory, self.tally, self.conditioned)
 
-    def keeping(self, kept: Tensor) -> "State":
+    def keeping(self, kept: Tensor, half_life: float = math.inf) -> "State":
         """The state, still to be `rebuilt`, with only the held rows that a mask flags."""
-        old, new = kept.split([len(self.memory.rows), len(self.stream.recent)])
-        memory = replace(self.memory, rows=self.memory.rows[old], numbers=self.memory.numbers[old])
-        stream = replace(self.stream, recent=self.stream.recent[new])
+        rows, size = self.held_rows(), len(self.memory.rows)
+        if rows.weight is not None:  # undo the ageing by each later row that goes
+            gone = rows.weight[~kept].sort().values
+            later = len(gone) - torch.searchsorted(gone, rows.weight.contiguous(), right=True)
+            weight = rows.weight * torch.exp2(later.to(gone) / half_life)
+            rows = replace(rows, weight=weight.clamp_max(1))
+        old, new = kept[:size], kept[size:]
+        memory = replace(self.memory, rows=rows[:size][old], numbers=self.memory.numbers[old])
+        stream = replace(self.stream, recent=rows[size:][new])
         return replace(
             self,
             stream=stream,
@@ -215,9 +222,9 @@ class State:
         rows = self.held_rows()
         if noise.shape != rows.y.shape or self.memory.archive is not None:
             raise ValueError(
-                f"Expected the likelihood's new noise to cover all {self.tally.seen} rows seen, and "
-                f"all of them to be held still, but it has {noise.numel()} values and {len(rows)} "
-                "rows are held. Restore it, and give each row's noise to `update`."
+                f"Expected the likelihood's new noise to cover all {self.tally.seen} rows seen, "
+                f"and all of them to be held still, but it has {noise.numel()} values and "
+                f"{len(rows)} rows are held. Restore it, and give each row's noise to `update`."
             )
         rows, count = replace(rows, noise=noise), len(self.memory.rows)
         return replace(

@@ -36,9 +36,9 @@ def check_signature(saved: list[str], ours: list[str]) -> None:
     """Refuse state that was made under another kernel, mean, likelihood or transform."""
     if saved != ours:
         raise ValueError(
-            f"Expected state saved with {sorted(set(ours) - set(saved)) or 'no other modules'}, but "
-            f"it was saved with {sorted(set(saved) - set(ours)) or 'none of those'}. Build the model "
-            "with the modules that the saved one had."
+            f"Expected state saved with {sorted(set(ours) - set(saved)) or 'no other modules'}, "
+            f"but it was saved with {sorted(set(saved) - set(ours)) or 'none of those'}. Build the "
+            f"model with the modules that the saved one had."
         )
 
 

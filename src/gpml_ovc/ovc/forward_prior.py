@@ -105,13 +105,12 @@ def gaussian_noise(
     if is_given:
         added = likelihood.second_noise if likelihood is not None and is_fixed else 0.0
         return rows.noise + torch.as_tensor(added).detach().to(rows.noise)
-    if type(likelihood) is GaussianLikelihood:
+    if likelihood is not None and type(likelihood) is GaussianLikelihood:
         variance = likelihood.noise
     elif isinstance(likelihood, MultitaskGaussianLikelihood) and not likelihood.rank:
         variance = likelihood.noise if likelihood.has_global_noise else 0.0
-        variance = (variance + (likelihood.task_noises if likelihood.has_task_noise else 0.0))[
-            ..., None
-        ]
+        by_task = likelihood.task_noises if likelihood.has_task_noise else 0.0
+        variance = torch.as_tensor(variance + by_task).unsqueeze(-1)
     elif (
         isinstance(likelihood, _GaussianLikelihoodBase)
         and hasattr(likelihood, "noise_covar")
@@ -120,8 +119,8 @@ def gaussian_noise(
         variance = likelihood.noise_covar(rows.x.to(like)).diagonal(dim1=-2, dim2=-1)
     else:
         raise ValueError(
-            "Expected a one-dimensional likelihood, or independent Gaussian noise that is known for "
-            f"new rows, but got {type(likelihood).__name__}. Set model.likelihood, or pass "
+            "Expected a one-dimensional likelihood, or independent Gaussian noise that is known "
+            f"for new rows, but got {type(likelihood).__name__}. Set model.likelihood, or pass "
             "likelihood= or noise=."
         )
     return variance.detach().to(torch.float64, copy=True).expand(*variance.shape[:-1], len(rows))

@@ -11,7 +11,7 @@ from .rows import ArrayLike, as_inputs, as_tensor
 
 
 class IndependentOutputsStrategy(IndependentMultitaskVariationalStrategy):
-    """GPyTorch's wrapper for independent outputs, with `n x m` targets passed on to our strategy."""
+    """GPyTorch's wrapper for independent outputs, passing `n x m` targets on to our strategy."""
 
     def get_fantasy_model(
         self, inputs: ArrayLike, targets: ArrayLike, **keywords: Any
@@ -30,8 +30,8 @@ class IndependentOutputsStrategy(IndependentMultitaskVariationalStrategy):
         y = as_tensor(targets, "targets", x.device)
         if y.shape[-2:] != (x.shape[-2], self.num_tasks):
             raise ValueError(
-                f"Expected targets of shape ({x.shape[-2]}, {self.num_tasks}), with NaN for any that "
-                f"are missing, but got {tuple(y.shape)}."
+                f"Expected targets of shape ({x.shape[-2]}, {self.num_tasks}), with NaN for any "
+                f"that are missing, but got {tuple(y.shape)}."
             )
         for name, values in keywords.items():
             if name != "likelihood" and values is not None:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, Likelihood
+from gpytorch.likelihoods import BernoulliLikelihood, LaplaceLikelihood, Likelihood
 from torch import Tensor, distributions
 
 from .rows import ArrayLike, Rows, as_column, reject
@@ -54,6 +54,11 @@ class Observer:
             raise ValueError(
                 f"Expected site_method to be one of {METHODS}, but got {self.method!r}."
             )
+        if self.method == "laplace" and type(self.likelihood) is LaplaceLikelihood:
+            raise ValueError(
+                "Expected site_method='natural' with a LaplaceLikelihood, whose log density has no "
+                "curvature at its mode, but got 'laplace'."
+            )
 
     @property
     def arguments(self) -> Mapping[str, float | None]:
@@ -78,13 +83,27 @@ class Observer:
         value = self.given(f, labels[..., 1:]).log_prob(self._standard(y))
         return value - self.scale.log() if isinstance(self.scale, Tensor) else value
 
-    def label(self, rows: Rows, name: str, given: Mapping[str, ArrayLike]) -> Rows:
-        """The rows with checked labels, and no sites yet. Missing targets stay NaN."""
+    def expected_log_prob(self, mean: Tensor, variance: Tensor, labels: Tensor) -> Tensor:
+        """E[log p(y | f)] for f ~ N(mean, variance)."""
+        if type(self.likelihood) is LaplaceLikelihood:  # quadrature would miss the kink
+            # E|y - f| = s √(2/π) exp(-t²) + e erf(t), for e = y - mean and t = e / (s √2)
+            error, spread = labels[..., 0] - mean, (2 * variance).sqrt()
+            t, width = error / spread, self.likelihood.noise.sqrt() * self.scale
+            distance = spread * torch.exp(-t.square()) / math.sqrt(math.pi) + error * t.erf()
+            return -distance / width - (2 * width).log()
+        f, weights = spread_nodes(mean, variance, 2 if self.method == "laplace" else NUM_NODES)
+        return (weights * self.log_prob(f, labels)).sum(0)
+
+    def require_known(self, given: Mapping[str, ArrayLike]) -> None:
         if unknown := sorted(set(given) - set(self.arguments)):
             raise TypeError(
                 f"Expected only the per-row keywords {list(self.arguments)} of "
                 f"{type(self.likelihood).__name__}, but got {unknown}."
             )
+
+    def label(self, rows: Rows, name: str, given: Mapping[str, ArrayLike]) -> Rows:
+        """The rows with checked labels, and no sites yet. Missing targets stay NaN."""
+        self.require_known(given)
         columns, missing = [rows.y], rows.y.isnan()
         for key, default in self.arguments.items():
             if given.get(key, default) is None:
@@ -94,9 +113,12 @@ class Observer:
             reject(~(column.isfinite() | missing), key, "finite", column, "Correct that row.")
             columns.append(column.masked_fill(missing, 1.0))
         labels = torch.stack(torch.broadcast_tensors(*columns), dim=-1)
+        if not labels.numel():
+            return replace(rows, labels=labels)
         with torch.no_grad():
             f = torch.zeros_like(labels[..., 0]) + self.offset
             y, support = labels[..., 0], self.given(f, labels[..., 1:]).support
+            assert support is not None
             valid = support.check(self._standard(y)) & ~missing
             if valid.any():
                 known = labels.where(valid.unsqueeze(-1), labels[valid][0])
@@ -123,7 +145,7 @@ class Observer:
         return given.scale * self.scale if torch.allclose(given.loc, self._standard(f)) else None
 
     def fantasy_noise(self, mean: Tensor, variance: Tensor, arguments: Tensor) -> Tensor:
-        """The noise of the Gaussian site that stands for a future row: 1 / E[Fisher information]."""
+        """The noise of the Gaussian site for a future row: 1 / E[Fisher information]."""
         f, weights = spread_nodes(mean, variance, 12)
         if self.is_probit:
             # φ(f)² / (Φ(f) Φ(-f))
@@ -135,7 +157,8 @@ class Observer:
                 _information(self.given(torch.stack([f - step, f + step]), arguments))
                 / (2 * step) ** 2
             )
-        return (weights * information).sum(0).clamp(1e-12 / self.scale**2, 1e100).reciprocal()
+        average = (weights * information).sum(0).clamp_max(1e100)
+        return average.clamp_min(1e-12 / self.scale**2).reciprocal()
 
 
 def two_point(draws: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
@@ -154,7 +177,7 @@ def two_point(draws: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
 
 
 def _information(pair: distributions.Distribution) -> Tensor:
-    """The Fisher distance, squared, between two close distributions stacked in the first dimension."""
+    """The squared Fisher distance between two close distributions stacked in dimension 0."""
 
     def change(parameter: Tensor) -> Tensor:
         return (parameter[1] - parameter[0]).square()
@@ -165,7 +188,7 @@ def _information(pair: distributions.Distribution) -> Tensor:
     if isinstance(pair, distributions.Laplace | distributions.Normal):
         factor = 2 if isinstance(pair, distributions.Normal) else 1
         return change(pair.loc) / pair.scale.mean(0).square() + factor * change(pair.scale.log())
-    # Exact for exponential families in y, such as Poisson and binomial, and a lower bound for others
+    # Exact for exponential families in y, such as Poisson and binomial; else a lower bound
     return change(pair.mean) / pair.variance.mean(0).clamp_min(1e-100)
 
 

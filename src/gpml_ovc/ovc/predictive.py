@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import (
     DenseLinearOperator,
     DiagLinearOperator,
@@ -31,7 +31,7 @@ class PredictiveNormal(MultivariateNormal):
 
     _prediction: Prediction | None = None  # None in copies that GPyTorch builds from our moments
     likelihood_unit: Tensor | None = None
-    """If set, noise that a likelihood adds is in these units: `gp.likelihood(gp(x))` is then right."""
+    """If set, the units of the noise that a likelihood adds, as in `gp.likelihood(gp(x))`."""
 
     @classmethod
     def of(
@@ -98,6 +98,27 @@ class PredictiveNormal(MultivariateNormal):
             factor = factor.to(kernel.dtype)
             terms.append(MatmulLinearOperator(factor, sign * factor.mT))
         return SumLinearOperator(*(term.expand(*self.loc.shape, size) for term in terms))
+
+
+class _FloorlessNormal(MultivariateNormal):
+    @property
+    def variance(self) -> Tensor:
+        diagonal = self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+        return diagonal.clamp_min(0).expand(*self.batch_shape, -1)
+
+
+class _FloorlessMultitaskNormal(MultitaskMultivariateNormal, _FloorlessNormal):
+    pass
+
+
+def without_floor(normal: MultivariateNormal) -> MultivariateNormal:
+    """The same distribution, without GPyTorch's absolute floor on variances."""
+    if type(normal) is MultitaskMultivariateNormal:
+        covariance = normal.lazy_covariance_matrix
+        return _FloorlessMultitaskNormal(normal.mean, covariance, interleaved=normal._interleaved)
+    if type(normal) is MultivariateNormal:
+        return _FloorlessNormal(normal.mean, normal.lazy_covariance_matrix)
+    return normal
 
 
 class _Covariance(LinearOperator):

@@ -219,7 +219,7 @@ class Prediction:
         return points.mean + shift.squeeze(-1), covariance - explained
 
     def covariance_with(self, other: "Prediction") -> Tensor:
-        """The `n x n_other` covariance. It reuses our crosses and solves only for the other's points."""
+        """The `n x n_other` covariance. It solves only for the other's points."""
         covariance = self.process.prior.kernel(self.points.features, other.points.features)
         for cross, link in zip(self.crosses, other.links(), strict=True):
             covariance = covariance - inner(cross, link)

@@ -1,9 +1,9 @@
 """Turning non-Gaussian rows into Gaussian *sites*, which the rest of the algebra can absorb.
 
 A site is a pseudo-observation of f with precision λ. At the optimum of the ELBO, each row's site
-has the slope g = ∂E/∂μ and the curvature λ = -2 ∂E/∂v of E = E_q[log p(y | f)], where q(f) = N(μ, v)
-is the posterior given all the sites. Moving there is a natural-gradient step. Laplace's method is
-the same search with v taken as zero in E.
+has the slope g = ∂E/∂μ and the curvature λ = -2 ∂E/∂v of E = E_q[log p(y | f)], where q(f) = N(μ,
+v) is the posterior given all the sites. Moving there is a natural-gradient step. Laplace's method
+is the same search with v taken as zero in E.
 """
 
 import math
@@ -86,7 +86,7 @@ class Iterate(NamedTuple):
 
 
 class Search:
-    """The sites of some rows. Rows whose labels are NaN are Gaussian already, and stay as they are."""
+    """The sites of some rows. Rows whose labels are NaN are Gaussian, and stay as they are."""
 
     def __init__(self, observer: Observer, belief: Belief, rows: Rows) -> None:
         assert rows.labels is not None
@@ -96,11 +96,14 @@ class Search:
         self.fixed = fixed if fixed.any() else None
         if self.fixed is not None:
             self.labels = rows.labels.where(~fixed.unsqueeze(-1), rows.labels[~fixed][0])
+        if torch.is_inference_mode_enabled():  # autograd cannot use tensors made in that mode
+            with torch.inference_mode(False):
+                self.labels = self.labels.clone()
+                self.fixed = None if self.fixed is None else self.fixed.clone()
 
     def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E_q[log p(y | f)] for each row."""
-        f, weights = spread_nodes(mean, variance, 2 if self.observer.method == "laplace" else 32)
-        value = (weights * self.observer.log_prob(f, self.labels)).sum(0)
+        value = self.observer.expected_log_prob(mean, variance, self.labels)
         if self.fixed is None:
             return value
         y, noise = (t.where(self.fixed, 1.0) for t in (self.rows.y, self.rows.noise))
@@ -128,15 +131,15 @@ class Search:
             divergence = divergence + log_determinant - (total * variance).sum(-1) / 2
 
         keep_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             at = [
-                t if t.requires_grad else t.detach().requires_grad_()
+                t if t.requires_grad else t.clone().requires_grad_()
                 for t in torch.broadcast_tensors(mean + shift, at_variance)
             ]
             at = [t.clone() for t in at] if keep_graph else at
             expected = self.expected(*at)
             slope, by_variance = torch.autograd.grad(expected.sum(), at, create_graph=keep_graph)
-        # A likelihood that is not log-concave here, as at an outlier, gives a slope but no precision.
+        # Where the likelihood is not log-concave, as at an outlier: a slope but no precision.
         next_precision = torch.maximum(-2 * by_variance, 1e-8 / self.variance)
         next_h = torch.addcmul(slope, next_precision, shift)
         pull, stiffening = slope - h + precision * shift, (next_precision - precision) * variance
@@ -187,7 +190,7 @@ class Search:
 
     def _scoring_step(self) -> tuple[Tensor, Tensor]:
         """For a belief so wide that its tails make a row impossible: one step from its mean."""
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             f = (self.belief.mean + 0 * self.labels[..., 0]).detach().requires_grad_()
             (slope,) = torch.autograd.grad(self.observer.log_prob(f, self.labels).sum(), f)
         noise = self.observer.fantasy_noise(f.detach(), 0 * slope, self.labels[..., 1:])
@@ -236,7 +239,7 @@ class Search:
         if torch.is_grad_enabled() and any(
             t.requires_grad for t in (*self.belief[:2], self.labels)
         ):
-            # At a fixed point, damped steps leave the values alone while their derivatives converge.
+            # At a fixed point, damped steps keep the values while their derivatives converge.
             for _ in range(30):
                 step = self.visit(h, precision)
                 h, precision = h.lerp(step.next_h, 0.6), precision.lerp(step.next_precision, 0.6)
