@@ -325,9 +325,10 @@ class OVCVariationalStrategy(VariationalStrategy):
         return Stream.of(summary, recent, blank=False), replace(self._policy, move=False)
 
     def _require_own_batch(self, rows: Rows, action: str) -> None:
-        own = self._current().process.stages[0].weights.shape[:-1]
-        if rows.batch_shape and torch.broadcast_shapes(own, rows.batch_shape) != own:
-            require_unbatched(rows, action)
+        if rows.batch_shape:
+            own = self._current().process.stages[0].weights.shape[:-1]
+            if torch.broadcast_shapes(own, rows.batch_shape) != own:
+                require_unbatched(rows, action)
 
     @detached
     def _fold_exact_rows(self) -> None:
