@@ -1,0 +1,120 @@
+"""Comparing decision loops on paired seeds.
+
+A method is a generator function of the options and a `Clock`. After each round it yields the number
+of evaluations so far and its score. It runs its modelling and deciding inside `with clock:`.
+"""
+
+import multiprocessing
+import re
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+from .common import now, options, show
+
+
+class Clock:
+    """Adds up the time inside `with` blocks: on a CPU, the process's own, whatever else runs."""
+
+    def __init__(self, device):
+        self.read, self.seconds = time.process_time if device.type == "cpu" else now, 0.0
+
+    def __enter__(self):
+        self.seconds -= self.read()
+
+    def __exit__(self, *_):
+        self.seconds += self.read()
+
+
+def loop_options(description, seeds, **extra):
+    return options(
+        description,
+        seeds=(seeds, "how many"),
+        first_seed=(0, "the first; settings were chosen on seeds from 1,000"),
+        workers=(2, "processes, of one thread each"),
+        only=("", "a regular expression for the methods to run"),
+        out=(Path("results"), "the folder for the plot and each run's trace"),
+        reuse=("$^", "a regular expression for the methods whose saved traces to use"),
+        **extra,
+    )
+
+
+def compare(title, score, methods, args):
+    """Run each method on each seed, print the final scores, and plot. Returns the traces.
+
+    Differences and time ratios are against the first method.
+    """
+    seeds = range(args.first_seed, args.first_seed + (2 if args.quick else args.seeds))
+    jobs = [(name, seed) for seed in seeds for name in methods if re.search(args.only, name)]
+    folder = args.out / _slug(title)
+    folder.mkdir(parents=True, exist_ok=True)
+    run = partial(_trace, methods, args, folder)
+    if args.quick:
+        traces = pd.concat(map(run, jobs))
+    else:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(args.workers, context, torch.set_num_threads, (1,)) as pool:
+            traces = pd.concat(pool.map(run, jobs))
+    show(f"{title}: {score} after {traces.evaluations.max()} evaluations", _summary(traces))
+    _plot(traces, title, score).savefig(folder.with_suffix(".png"), dpi=100)
+    return traces
+
+
+def _slug(text):
+    return re.sub(r"\W+", "_", text.lower())
+
+
+def _trace(methods, args, folder, job):
+    name, seed = job
+    path = folder / f"{_slug(name)}_{seed}.csv"
+    if not (re.search(args.reuse, name) and path.exists()):
+        torch.set_default_dtype(torch.float64)
+        torch.manual_seed(seed)
+        clock = Clock(args.device)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda *_: None  # BoTorch's optimisers force theirs through
+            rows = [
+                (count, float(value), clock.seconds) for count, value in methods[name](args, clock)
+            ]
+        pd.DataFrame(rows, columns=["evaluations", "score", "seconds"]).to_csv(path, index=False)
+    return pd.read_csv(path).assign(method=name, seed=seed)
+
+
+def _summary(traces):
+    final = traces.groupby(["seed", "method"], sort=False).last().unstack()
+    names = traces.method.unique()
+    scores, seconds = final["score"][names], final["seconds"][names].mean()
+    gaps = scores.sub(scores[names[0]], axis=0)
+    columns = {
+        "mean": scores.mean(),
+        "s.e.": scores.sem(),
+        "paired difference": gaps.mean(),
+        "its s.e.": gaps.sem(),
+        "seconds": seconds,
+        "time ratio": seconds / seconds.iloc[0],
+    }
+    return pd.DataFrame(columns).reset_index()
+
+
+def _plot(traces, title, score):
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    by_count, by_time = figure.subplots(1, 2, sharey=True)
+    for name, trace in traces.groupby("method", sort=False):
+        rounds = trace.groupby("evaluations")
+        mean, error, seconds = rounds.score.mean(), rounds.score.sem(), rounds.seconds.mean()
+        (line,) = by_count.plot(mean, label=name)
+        band = {"color": line.get_color(), "alpha": 0.2, "linewidth": 0}
+        by_count.fill_between(mean.index, mean - error, mean + error, **band)
+        if seconds.iloc[-1] > 0.01:  # choosing at random takes no time
+            by_time.plot(seconds, mean, color=line.get_color())
+            by_time.fill_between(seconds, mean - error, mean + error, **band)
+    by_count.set(title=title, xlabel="evaluations", ylabel=score)
+    by_time.set(xlabel="seconds of modelling and deciding", xscale="log")
+    by_count.legend(fontsize="small")
+    return figure
