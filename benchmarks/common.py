@@ -59,10 +59,14 @@ def show(title, rows):
     print(pd.DataFrame(rows).to_string(index=False, float_format="{:.4g}".format), flush=True)
 
 
-def read_csv(args, name):
+def data_folder(args):
     if args.data is None:
         raise SystemExit("Pass --data FOLDER (see docs/benchmarks.md), or --quick.")
-    return pd.read_csv(args.data / f"{name}.csv.gz")
+    return args.data
+
+
+def read_csv(args, name):
+    return pd.read_csv(data_folder(args) / f"{name}.csv.gz")
 
 
 def synthetic(n, d, device):

@@ -9,12 +9,19 @@ import re
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
+from botorch.models import SingleTaskGP
+from botorch.optim.fit import fit_gpytorch_mll_scipy
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from matplotlib.figure import Figure
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from gpml_ovc import OnlineVariationalGP
 
 from .common import now, options, show
 
@@ -118,3 +125,41 @@ def _plot(traces, title, score):
     by_time.set(xlabel="seconds of modelling and deciding", xscale="log")
     by_count.legend(fontsize="small")
     return figure
+
+
+class Learner:
+    """Our side of a loop: update each round, and refit when the data have grown by a quarter."""
+
+    def __init__(self, **options):
+        self.options, self.gp, self.rows, self.fitted_on = options, None, 0, 0
+
+    def observe(self, X, Y, Yvar=None):
+        if self.gp is None:
+            self.gp = OnlineVariationalGP(X, Y, Yvar, **deepcopy(self.options))
+        else:
+            self.gp.update(X, Y, Yvar)
+        self.rows += len(Y)
+        if self.rows >= 1.25 * self.fitted_on:
+            self.gp.fit(progress=False)
+            self.fitted_on = self.rows
+        return self.gp
+
+
+class Refitter:
+    """The peer's side: a new exact GP each round, whose fit starts from the last one's result."""
+
+    def __init__(self, build=SingleTaskGP, max_steps=100):
+        self.build, self.max_steps, self.gp, self.batches = build, max_steps, None, []
+
+    def observe(self, *batch):
+        self.batches.append(batch)
+        old, self.gp = self.gp, self.build(*map(torch.cat, zip(*self.batches, strict=True)))
+        if old is not None:
+            vector_to_parameters(parameters_to_vector(old.parameters()), self.gp.parameters())
+        mll = ExactMarginalLogLikelihood(self.gp.likelihood, self.gp)
+        fit_gpytorch_mll_scipy(mll.train(), options={"maxiter": self.max_steps})
+        return self.gp.eval()
+
+
+def unit_cube(width, device):
+    return torch.tensor([[0.0] * width, [1.0] * width], device=device)
