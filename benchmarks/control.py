@@ -62,8 +62,8 @@ def main():
         __doc__,
         seeds=5,
         problems=(tuple(PROBLEMS), "which to run"),
-        evaluations=(400, "in all"),
-        per_leaf=(125, "the most evaluations before the tree is rebuilt"),
+        evaluations=(350, "in all"),
+        per_leaf=(100, "the most evaluations before the tree is rebuilt"),
     )
     for problem in args.problems:
         for has_tree in (False, True):

@@ -76,7 +76,7 @@ def loop(is_counts, is_ours, acquisition, args, clock):
 def main():
     args = loop_options(
         __doc__,
-        seeds=10,
+        seeds=8,
         problems=(("gaussian", "poisson"), "which to run"),
         rounds=(25, "of three points"),
         fantasies=(32, "for KG"),

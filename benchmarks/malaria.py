@@ -67,8 +67,8 @@ def loop(is_ours, acquisition, args, clock):
 def main():
     args = loop_options(
         __doc__,
-        seeds=6,
-        rounds=(50, "of six cells"),
+        seeds=4,
+        rounds=(40, "of six cells"),
         points=(500, "test cells over which the variance is averaged"),
     )
     methods = {

@@ -77,7 +77,7 @@ def loop(is_ours, acquisition, args, clock):
 
 
 def main():
-    args = loop_options(__doc__, seeds=8, rounds=(100, "of three points"))
+    args = loop_options(__doc__, seeds=5, rounds=(100, "of three points"))
     methods = {
         "ours, qEUBO": partial(loop, True, eubo),
         "ours, KG": partial(loop, True, kg),

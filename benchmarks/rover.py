@@ -38,7 +38,7 @@ def loop(side, args, clock):
 
 
 def main():
-    args = loop_options(__doc__, seeds=6, evaluations=(2000, "in all"))
+    args = loop_options(__doc__, seeds=5, evaluations=(2000, "in all"))
     compare("Rover", "reward", {side: partial(loop, side) for side in SIDES}, args)
 
 
