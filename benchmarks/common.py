@@ -38,6 +38,19 @@ def now():
     return time.perf_counter()
 
 
+class Clock:
+    """Adds up the time inside `with` blocks: on a CPU, the process's own, whatever else runs."""
+
+    def __init__(self, device):
+        self.read, self.seconds = time.process_time if device.type == "cpu" else now, 0.0
+
+    def __enter__(self):
+        self.seconds -= self.read()
+
+    def __exit__(self, *_):
+        self.seconds += self.read()
+
+
 def timed(function):
     """The seconds that one call takes, and its result."""
     started = now()

@@ -6,7 +6,6 @@ of evaluations so far and its score. It runs its modelling and deciding inside `
 
 import multiprocessing
 import re
-import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
@@ -23,20 +22,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from gpml_ovc import OnlineVariationalGP
 
-from .common import now, options, show
-
-
-class Clock:
-    """Adds up the time inside `with` blocks: on a CPU, the process's own, whatever else runs."""
-
-    def __init__(self, device):
-        self.read, self.seconds = time.process_time if device.type == "cpu" else now, 0.0
-
-    def __enter__(self):
-        self.seconds -= self.read()
-
-    def __exit__(self, *_):
-        self.seconds += self.read()
+from .common import Clock, options, show
 
 
 def loop_options(description, seeds, **extra):
