@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
+import gpml_ovc
 from benchmarks import sushi
 
 from .cases import data
@@ -35,12 +36,29 @@ def test_benchmark(name, monkeypatch, capsys, device, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_documentation(page, monkeypatch, tmp_path):
+def test_documentation(page, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     torch.set_default_dtype(torch.float32)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL))
     (tmp_path / "page.py").write_text(code)
     runpy.run_path("page.py")
+    assert not re.search(r"\b(nan|inf)\b", capsys.readouterr().out, flags=re.IGNORECASE)
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: gpml_ovc\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(gpml_ovc.__all__) <= set(listed)
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\(docs/(\w+\.md)", (ROOT / "README.md").read_text())
+    assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_every_example_has_a_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    examples = [path.name for path in ROOT.glob("examples/[!_]*.py")]
+    assert [name for name in examples if f'"{name}"' not in tests] == []
 
 
 def test_the_demo_approaches_the_optimum(monkeypatch, capsys):
@@ -74,6 +92,12 @@ def test_the_csv_example_names_a_bad_cell(table, tmp_path, monkeypatch):
 def test_the_few_shot_example_draws_its_picture(monkeypatch, tmp_path, capsys):
     run_example(monkeypatch, "few_shot.py", tmp_path / "picture.png")
     assert "reading: 6" in capsys.readouterr().out
+    assert (tmp_path / "picture.png").stat().st_size > 20_000
+
+
+def test_the_overview_predicts_its_new_task(monkeypatch, tmp_path, capsys):
+    run_example(monkeypatch, "overview.py", tmp_path / "picture.png")
+    assert float(re.search(r"RMSE ([\d.]+)", capsys.readouterr().out)[1]) < 0.25
     assert (tmp_path / "picture.png").stat().st_size > 20_000
 
 
