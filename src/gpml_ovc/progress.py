@@ -20,11 +20,13 @@ class Progress:
         self.steps += 1
         now = time.monotonic()
         if self.enabled and now >= self.next_report:
-            self.shown, self.next_report = True, now + (0.2 if sys.stderr.isatty() else 5.0)
+            self.shown = sys.stderr.isatty()  # a terminal gets one line, rewritten; a log, many
+            self.next_report = now + (0.2 if self.shown else 5.0)
             bar = "" if done is None else f" [{'#' * round(20 * done):<20}]"
             score = "" if loss is None else f", loss {loss:.4f}"
             line = f"{self.title}{bar}: step {self.steps}{score}, {now - self.started:.0f} s"
-            print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
+            text = f"\r{line:<79}" if self.shown else line + "\n"
+            print(text, end="", file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:
         return self

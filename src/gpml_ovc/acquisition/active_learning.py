@@ -12,11 +12,10 @@ from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_tr
 from torch import Tensor
 
 from ..models.state import State
-from ..ovc.linalg import squared_norms, whiten
+from ..ovc.linalg import chunk_size, squared_norms, whiten
 from ..ovc.process import Prediction
 from ..ovc.rows import ArrayLike
 from ..ovc.snapshot import detached
-from ..ovc.summary import CHUNK_SIZE
 from .tools import Mirror, as_inputs_of, plain_states
 
 _NODES, _WEIGHTS = (values.tolist() for values in np.polynomial.legendre.leggauss(5))
@@ -63,7 +62,7 @@ class PoolLookahead(AcquisitionFunction):
         state, x = self._state(), as_inputs_of(self.model, X)
         sites, mean, variance = self._at_pool(state)
         values = []
-        for part in x.flatten(0, -3).split(max(CHUNK_SIZE // (len(self.pool) * x.shape[-2]), 1)):
+        for part in x.flatten(0, -3).split(max(chunk_size(x) // (len(self.pool) * x.shape[-2]), 1)):
             candidates, rows = state.anticipate(part)
             lower, _ = candidates.noisy_root(state.prior.noise(rows))
             explained = squared_norms(whiten(sites.covariance_with(candidates), lower))

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ..models.state import State
-from ..ovc.linalg import inner
+from ..ovc.linalg import chunk_size, inner
 from ..ovc.snapshot import detached
-from ..ovc.summary import CHUNK_SIZE
 
 
 def expected_rise(intercepts: Tensor, slopes: Tensor) -> Tensor:
@@ -59,7 +58,9 @@ def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) ->
     odds = prediction.mean()[:size] * (1 + prediction.variance()[:size]).rsqrt()
     if is_probit:
         scale = weight * (1 + prediction.variance()[:size]).rsqrt()
-    for rows in torch.arange(size, device=pool.device).split(max(CHUNK_SIZE // len(features), 32)):
+    for rows in torch.arange(size, device=pool.device).split(
+        max(chunk_size(pool) // len(features), 32)
+    ):
         covariance = prior.kernel(features[rows], features) + inner(signs * factors[rows], factors)
         slopes = covariance.mul_(scale[rows, None])
         gains.append(

@@ -1,14 +1,15 @@
 """The module side of a model: keeping its hyperparameters and its state in step."""
 
+import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ..ovc.cloning import clone
 from ..ovc.snapshot import Snapshot, detached
 from . import storage
 from .defaults import default_likelihood
@@ -30,6 +31,8 @@ class StatefulModule(nn.Module):
     _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
     _like: Tensor  # 0 x d; carries the model's width, dtype and device
     _lock: "threading.RLock"
+    _columns: tuple[str, ...]  # their names, if the inputs came as a data frame
+    _first_state: Callable[[], State | None] | None = None  # the constructor's, held weakly
 
     def _current(self) -> State:
         """The state under the hyperparameters as they are now."""
@@ -78,19 +81,22 @@ class StatefulModule(nn.Module):
             if torch.equal(*(Snapshot(m.get_submodule(name)).values for m in (old, new)))
         )
 
-    def _freeze(self, modules: nn.Module | None = None) -> ModulePrior:
-        frozen = Modules((self if modules is None else modules)._modules).requires_grad_(False)
+    def _freeze(self) -> ModulePrior:
+        frozen = Modules(self._modules).requires_grad_(False)
         return ModulePrior(frozen, self._like, self._settings)
 
     def _adopt(self, modules: Modules, rebuild: Callable[[ModulePrior], State]) -> None:
-        """Take the hyperparameters of a working copy, and the state that goes with them."""
-        state = rebuild(self._freeze(modules.to(self._like)))
+        """Take the hyperparameters of a working copy, which becomes the frozen one."""
+        if self._like.dtype != torch.float64:  # round them as the originals will be
+            modules.to(self._like).double()
+        state = rebuild(ModulePrior(modules.requires_grad_(False), self._like, self._settings))
         self._copy_values(modules, self._like)
         self._state, self._snapshot = state, Snapshot(self)
 
     def _copy_values(self, modules: Modules, like: Tensor) -> None:
         for name, module in modules.named_children():
-            self.get_submodule(name).to(like).load_state_dict(module.state_dict())
+            ours = self.get_submodule(name)
+            (ours if like is self._like else ours.to(like)).load_state_dict(module.state_dict())
 
     def _branch(self, state: State) -> Self:
         """A new model with this state. Its submodules are copied only if someone asks for them."""
@@ -115,7 +121,7 @@ class StatefulModule(nn.Module):
 
     @detached
     def _thaw(self, frozen: Modules) -> None:
-        modules = deepcopy(frozen).to(self._like)
+        modules = clone(frozen).to(self._like)
         for parameter, trainable in zip(
             modules.parameters(), vars(self).pop("_trainable"), strict=True
         ):
@@ -156,17 +162,18 @@ class StatefulModule(nn.Module):
 
     def _packed(self) -> dict[str, Tensor]:
         state, like = self._current(), self._like
-        signature = "\n".join(state.prior.modules.signature()).encode()
         return {
             "version": like.new_tensor(storage.FORMAT_VERSION, dtype=torch.long),
             "like": like.clone(),
-            "signature": like.new_tensor(list(signature), dtype=torch.uint8),
+            "signature": storage.as_bytes("\n".join(state.prior.modules.signature()), like),
+            "columns": storage.as_bytes(json.dumps(self._columns), like),
             "settings": like.new_tensor(self._settings.numbers(), dtype=torch.float64),
             **{name: tensor.detach().clone() for name, tensor in storage.pack(state).items()},
         }
 
     def _unpack(self, tensors: Mapping[str, Tensor]) -> None:
         self._settings = self._settings.with_numbers(tensors["settings"].tolist())
+        self._columns = tuple(json.loads(storage.as_text(tensors["columns"])))
         self._restore({name: tensor.clone() for name, tensor in tensors.items()})
 
     def _save_to_state_dict(
@@ -188,9 +195,21 @@ class StatefulModule(nn.Module):
                         self._like
                     )
             storage.check_signature(signature, Modules(self._modules).signature())
-            self.to(saved["like"].dtype)
+            if self._was_rebuilt_on_more_than(saved):
+                saved = {}
+            else:
+                self.to(saved["like"].dtype)
         self._loading = saved
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _was_rebuilt_on_more_than(self, saved: Mapping[str, Tensor]) -> bool:
+        """Whether the constructor has just been given the saved model's rows, and more."""
+        if self._first_state is None or self._first_state() is not self._state:
+            return False
+        ours = self._state.held_rows().x
+        theirs = torch.cat([saved["memory.x"].flatten(), saved["recent.x"].flatten()]).to(ours)
+        is_longer = len(theirs) < ours.numel() and "archive.c" not in saved
+        return is_longer and torch.equal(ours.flatten()[: len(theirs)], theirs)
 
     @staticmethod
     def _after_load(module: "StatefulModule", _: object) -> None:
@@ -202,18 +221,20 @@ class StatefulModule(nn.Module):
     ) -> Any:
         """Replace the hyperparameters, settings and data by saved ones, all or nothing.
 
-        A dictionary without the `ovc.` entries sets the hyperparameters alone.
+        A dictionary without the `ovc.` entries sets the hyperparameters alone. So does any that is
+        loaded into a model just built on the saved rows and more, as in a BoTorch warm start.
         """
         with self._changing():
             return nn.Module.load_state_dict(self, state_dict, strict, assign)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The hyperparameters, settings and data, including the raw rows held."""
         with self._lock:
             return super().state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         contents = {**vars(self), "_packed_state": self._packed(), "_modules": self._modules}
-        unsaved = ("_state", "_snapshot", "_trainable", "_lock")
+        unsaved = ("_state", "_snapshot", "_trainable", "_lock", "_first_state")
         return {name: value for name, value in contents.items() if name not in unsaved}
 
     def __setstate__(self, contents: dict[str, Any]) -> None:

@@ -54,12 +54,13 @@ def build_modules(
         covar_module = defaults.default_kernel(
             width, normalize_indices(list(cat_dims or []), width)
         )
-    if covar_module.batch_shape:
+    elif covar_module.batch_shape:
         raise ValueError(
             f"Expected a kernel for one output, but its batch shape is "
             f"{tuple(covar_module.batch_shape)}."
         )
-    covar_module.to(x)(features).to_dense()  # some kernels, such as RFFKernel, build on first use
+    else:  # some kernels, such as RFFKernel, build on first use
+        covar_module.to(x)(features).to_dense()
     modules = {
         "input_transform": input_transform,
         "outcome_transform": outcome_transform,
@@ -78,6 +79,16 @@ def _refuse_on_labels(transform: OutcomeTransform, likelihood: Likelihood, x: Te
             f"Expected no outcome transform, as the targets of a {type(likelihood).__name__} are "
             f"labels, counts or shares, but got {type(transform).__name__}. Leave it out."
         )
+
+
+def column_numbers(columns: Sequence[int | str], names: tuple[str, ...]) -> tuple[int, ...]:
+    """Columns that were given by number or by name, all as numbers."""
+    if unknown := [c for c in columns if isinstance(c, str) and c not in names]:
+        raise ValueError(
+            f"Expected cat_dims to be column numbers or among the names {list(names)} of train_X, "
+            f"but got {unknown}."
+        )
+    return tuple(names.index(c) if isinstance(c, str) else c for c in columns)
 
 
 def as_locations(values: ArrayLike, like: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Taking over the posterior of a stock BoTorch model."""
 
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +18,7 @@ from gpytorch.variational import VariationalStrategy
 from torch import Tensor
 
 from ..ovc import algebra
+from ..ovc.cloning import clone
 from ..ovc.distribution import read_moments
 from ..ovc.linalg import whiten
 from ..ovc.rows import Rows
@@ -102,7 +103,7 @@ def convert(cls: type[Online], model: Model, options: dict[str, Any]) -> Online:
         )
     is_exact = isinstance(model, SingleTaskGP)
     inner = model if is_exact else model.model
-    modules = deepcopy(
+    modules = clone(
         {
             "likelihood": model.likelihood,
             "covar_module": inner.covar_module,
@@ -138,7 +139,7 @@ def _raw_inputs(model: Model) -> Tensor:
         if not model._has_transformed_inputs:
             return x
         original = model._original_train_inputs  # out of date after `set_train_data`
-        transformed = deepcopy(model.input_transform).eval().preprocess_transform(original)
+        transformed = clone(model.input_transform).eval().preprocess_transform(original)
         if transformed.shape == x.shape and torch.allclose(transformed, x):
             return original
     return _untransformed(model, x)
@@ -147,7 +148,7 @@ def _raw_inputs(model: Model) -> Tensor:
 def _untransformed(model: Model, x: Tensor) -> Tensor:
     if not hasattr(model, "input_transform"):
         return x.detach()
-    return deepcopy(model.input_transform).eval().untransform(x.detach())
+    return clone(model.input_transform).eval().untransform(x.detach())
 
 
 def _training_rows(model: Model, x: Tensor, targets: Tensor, prior: ModulePrior) -> Rows:
@@ -166,7 +167,7 @@ def _variational_state(model: Model, x: Tensor, points: Tensor, prior: ModulePri
     if isinstance(strategy, OVCVariationalStrategy):
         moments = strategy._current().summary.moments
     elif strategy.variational_params_initialized:
-        moments = read_moments(deepcopy(strategy._variational_distribution)())
+        moments = read_moments(clone(strategy._variational_distribution)())
 
     recent, memory, sums = Rows.empty(x), Memory.empty(x), algebra.implied_sums(moments)
     if type(strategy) is VariationalStrategy and hasattr(model.model, "train_targets"):

@@ -143,7 +143,7 @@ def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tenso
     labels = labels[even_sample(len(labels), 512, labels.device)]
     centre, width = labels.new_zeros(()), 20.0
     for _ in range(4):  # a grid over asinh(f), from ±1e8 down to a part in 1e5
-        grid = centre + torch.linspace(-width, width, 81).to(labels)
+        grid = centre + width * torch.arange(-40, 41, device=labels.device).to(labels) / 40
         scores = labels.new_full((len(grid),), -math.inf)
         for i, f in enumerate(grid.sinh()):
             with suppress(ValueError):  # beyond what the likelihood accepts

@@ -134,6 +134,10 @@ class Memory:
         numbers = torch.arange(self.count, count, device=rows.x.device)
         return Memory(self.rows + rows, torch.cat([self.numbers, numbers]), count, self.archive)
 
+    def is_archived_on(self, basis: Basis) -> bool:
+        """Whether these were the inducing points when rows last left."""
+        return self.archive is not None and torch.equal(self.archive.basis.inputs, basis.inputs)
+
     def trimmed(self, size: int, basis: Basis) -> "Memory":
         """At most `size` rows: the newest half, and an even sample of the past."""
         if len(self.rows) <= size:
@@ -141,10 +145,10 @@ class Memory:
         size -= size // 8  # leave room, so that rows are archived in blocks
         priority = sample_priority(self.numbers)
         priority[len(priority) - size // 2 :] = -1
-        kept = torch.zeros_like(priority, dtype=torch.bool)
-        kept[priority.topk(size, largest=False).indices] = True
+        kept = priority.topk(size, largest=False).indices.sort().values
+        is_gone = torch.ones_like(priority, dtype=torch.bool).index_fill_(0, kept, False)
         archive = Archive.empty(basis) if self.archive is None else self.archive.moved(basis)
-        archive = archive.absorb(self.rows[~kept])
+        archive = archive.absorb(self.rows[is_gone.nonzero().squeeze(-1)])
         return Memory(self.rows[kept], self.numbers[kept], self.count, archive)
 
     def carried(self, basis: Basis, noise_ratio: Tensor) -> "Memory":

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from copy import deepcopy
 
 import gpytorch
 import torch
@@ -15,6 +14,7 @@ from linear_operator.operators import KernelLinearOperator, LinearOperator
 from torch import Tensor, nn
 
 from ..likelihoods import PairwiseLikelihood
+from ..ovc.cloning import clone
 from ..ovc.kernels import Differences, as_function
 from ..ovc.observer import Observer
 from ..ovc.prior import Points, Prior
@@ -27,7 +27,7 @@ class Modules(gpytorch.Module):
 
     def __init__(self, modules: Mapping[str, nn.Module | None]) -> None:
         super().__init__()
-        for name, module in deepcopy(dict(modules)).items():
+        for name, module in clone(dict(modules)).items():
             self.add_module(name, module)
         self.double().eval()
 

@@ -2,9 +2,10 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -20,33 +21,35 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..ovc.pivoting import MARGIN
-from ..ovc.rows import ArrayLike, Rows, as_inputs, as_noise, as_rows, observed, require_unbatched
-from ..ovc.snapshot import Snapshot, detached
+from ..ovc.rows import (
+    ArrayLike,
+    Rows,
+    as_inputs,
+    by_name,
+    column_names,
+    require_unbatched,
+)
+from ..ovc.snapshot import detached
 from ..ovc.stream import NUM_RECENT, PivotWeights, Policy
 from ..progress import Progress
 from . import (
     construction,
     conversion,
-    defaults,
     merging,
     observations,
-    outcomes,
     outputs,
     paths,
-    storage,
 )
 from .base import StatefulModule
-from .module_prior import ModulePrior, Modules, split_outcome_transform
+from .module_prior import Modules
 from .predicting import Predictor
 from .refit import refit
+from .scaling import SETTLED_ROWS, ScaledModule
 from .settings import Settings
 from .state import State, Tally
 
-SETTLED_ROWS = 32
-"""A model that started empty rescales its defaults to the data until it has this many rows."""
 
-
-class OnlineVariationalGP(Predictor):
+class OnlineVariationalGP(Predictor, ScaledModule):
     """A sparse GP that absorbs new data in closed form, at a cost that does not grow.
 
     While the data fit the budget of inducing points it is the exact GP. Inputs, targets and
@@ -54,7 +57,8 @@ class OnlineVariationalGP(Predictor):
     with several columns give an `IndependentOutputs`, which has the same methods.
 
     Args:
-        train_X: `n x d` inputs. There may be no rows.
+        train_X: `n x d` inputs. There may be no rows. Dates count as Unix seconds. If it is a data
+            frame, later frames are read by its column names.
         train_Y: `n x 1` or `n` targets; or `k x 2` comparisons under a `PairwiseLikelihood`.
         train_Yvar: Their noise variances, if known.
         likelihood: Any one-dimensional likelihood. By default Gaussian, with learnt noise unless
@@ -66,11 +70,11 @@ class OnlineVariationalGP(Predictor):
         outcome_transform: By default `Standardize`, unless the targets are labels or counts.
         input_transform: Any BoTorch input transform. The default kernel needs none.
         move_inducing_points: Whether `update` may replace inducing points.
-        cat_dims: Columns that hold categories, for the default kernel.
+        cat_dims: Numbers or names of columns that hold category codes, for the default kernel.
         half_life: The number of later rows after which a row counts half.
         max_inducing_points: The cap on the automatic size.
-        pivot_margin: The factor by which a newcomer must beat an incumbent inducing point.
-        num_recent: How many of the newest rows stay exact while the points may move.
+        pivot_margin: The factor by which a newcomer must beat an inducing point. By default 3.
+        num_recent: How many of the newest rows stay exact while the points may move. By default 32.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
         pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
         memory_size: The most raw rows that `update` keeps for later refits. By default 2,048, or
@@ -95,7 +99,7 @@ class OnlineVariationalGP(Predictor):
         outcome_transform: OutcomeTransform | None = DEFAULT,
         input_transform: InputTransform | None = None,
         move_inducing_points: bool = True,
-        cat_dims: Sequence[int] | None = None,
+        cat_dims: Sequence[int | str] | None = None,
         half_life: float | None = None,
         *,
         max_inducing_points: int = 512,
@@ -114,10 +118,11 @@ class OnlineVariationalGP(Predictor):
             0, x.shape[-1], dtype=torch.float32 if is_single else torch.float64
         )
         self._lock = threading.RLock()
-        self.cat_dims = tuple(cat_dims or ())
+        self._columns = column_names(train_X) if hasattr(train_X, "columns") else ()
+        self.cat_dims = construction.column_numbers(cat_dims or (), self._columns)
         move = move_inducing_points
         budget, tolerance, start = construction.size_and_start(
-            inducing_points, max_inducing_points, move, self._like
+            by_name(inducing_points, self._columns), max_inducing_points, move, self._like
         )
         self._settings = Settings(
             Policy(
@@ -138,74 +143,14 @@ class OnlineVariationalGP(Predictor):
             mean_module,
             outcome_transform,
             input_transform,
-            cat_dims,
+            self.cat_dims,
         )
         for name, module in modules.items():
             self.add_module(name, module)
         self.register_load_state_dict_post_hook(StatefulModule._after_load)
         self.eval()
         self._start(x, train_Y, train_Yvar, row_arguments, start)
-
-    @detached
-    def _start(
-        self,
-        x: Tensor,
-        Y: ArrayLike,
-        Yvar: ArrayLike | None,
-        row_arguments: dict[str, ArrayLike],
-        start: Tensor,
-    ) -> None:
-        self._state = State.empty(self._freeze(), start)
-        self._snapshot, prior = Snapshot(self), self._state.prior
-        rows = observations.read(prior, x, Y, Yvar, row_arguments, ("train_Y", "train_Yvar"))
-        require_unbatched(rows, type(self).__name__)
-        standardize = split_outcome_transform(self)[1]
-        is_preset = standardize is not None and bool(standardize._is_trained)
-        is_scalable = bool(self._default_modules) or len(self._modules) > 3
-        provisional = len(observed(rows)) < 2 and is_scalable and not is_preset
-        self._settings = replace(self._settings, provisional=provisional)
-        if not len(rows):
-            return
-        noise = None
-        if prior.needs_noise and Yvar is None:
-            noise = as_noise(self.likelihood.noise_covar.noise, "the likelihood's noise", x)
-        self._absorb_first(x, Y, Yvar, row_arguments, hold_all=True, transformed_noise=noise)
-        if prior.needs_noise and Yvar is not None:
-            noise = self._state.held_rows().noise / self._state.prior.noise_unit
-            self.likelihood.noise_covar.noise = noise.to(self._like)
-            self._restore(storage.pack(self._state))
-
-    def _absorb_first(
-        self,
-        x: Tensor,
-        Y: ArrayLike,
-        Yvar: ArrayLike | None,
-        row_arguments: dict[str, ArrayLike],
-        hold_all: bool = False,
-        transformed_noise: Tensor | None = None,
-    ) -> None:
-        """Absorb rows, after scaling the transforms and default modules to all rows so far."""
-        settings, modules = self._settings, Modules(self._modules)
-        old, warps = self._state.settled(settings), split_outcome_transform(modules)[0]
-        if warps and not old.tally.seen:
-            outcomes.warp(warps, as_rows(x, Y, None, ("Y", "Yvar")), train=True)
-        rows = observations.read(
-            ModulePrior(modules, self._like, settings), x, Y, Yvar, row_arguments
-        )
-        known = old.held_rows() + observed(rows)
-        if len(known) > 1 or (len(known) and settings.provisional):
-            defaults.calibrate(modules, known, x.shape[-1], restart=self._default_modules)
-
-        def absorb(prior: ModulePrior) -> State:
-            noise = (
-                rows.noise if transformed_noise is None else transformed_noise * prior.noise_unit
-            )
-            return old.rebuilt(prior).update(replace(rows, noise=noise), settings, hold_all)
-
-        self._adopt(modules, absorb)
-        is_settled = len(known) >= SETTLED_ROWS or self._state.memory.archive is not None
-        provisional = settings.provisional and not is_settled
-        self._settings = replace(settings, provisional=provisional, scaled_on=len(known))
+        self._first_state = weakref.ref(self._state)
 
     @classmethod
     def from_model(cls, model: Model, **options: Any) -> Self:
@@ -230,6 +175,11 @@ class OnlineVariationalGP(Predictor):
             max_steps: The most L-BFGS iterations.
             progress: Whether to report on standard error once a fit has taken a few seconds.
         """
+        if not isinstance(max_steps, Integral):
+            raise TypeError(
+                f"Expected max_steps to be an integer, but got a {type(max_steps).__name__}. fit "
+                "takes no data: give them to the constructor, or call update(X, Y).fit()."
+            )
         with self._changing() as state, Progress("Fitting", progress) as report:
             state = state.settled(self._settings)
             if not len(state.held_rows()):
@@ -274,7 +224,7 @@ class OnlineVariationalGP(Predictor):
                     "got None. Pass the noise variance of each row."
                 )
             if self._settings.provisional:
-                self._absorb_first(x, Y, Yvar, row_arguments)
+                self._absorb_first(Modules(self._modules), x, Y, Yvar, row_arguments)
             else:
                 self._state = state.update(rows, self._settings)
         return self
@@ -298,33 +248,8 @@ class OnlineVariationalGP(Predictor):
             require_unbatched(rows, "remove")
             columns = [1 + names.index(name) for name in row_arguments]
             found = observations.find(rows, state.held_rows(), state.tally.seen, columns)
-            rest, count = state.keeping(~found, self._settings.half_life), self._settings.scaled_on
-            if found[:count].any() and self._is_scaled_on(state, count):
-                self._rescale(rest, rest.held_rows())
-                is_early = len(rest.held_rows()) < SETTLED_ROWS <= count
-                provisional = self._settings.provisional or is_early
-                self._settings = replace(self._settings, provisional=provisional)
-            else:
-                self._state = rest.rebuilt(state.prior)
+            self._drop(state, found)
         return self
-
-    def _is_scaled_on(self, state: State, count: int) -> bool:
-        """Whether the default modules are still as the first `count` rows left them."""
-        if "covar_module" not in self._default_modules or state.memory.archive is not None:
-            return False
-        modules = deepcopy(Modules(self._modules))
-        rows, width = state.held_rows()[:count], self._like.shape[-1]
-        defaults.calibrate(modules, rows, width, restart=self._default_modules)
-        pairs = zip(modules.parameters(), Modules(self._modules).parameters(), strict=True)
-        return all(torch.allclose(fresh, ours) for fresh, ours in pairs)
-
-    def _rescale(self, state: State, rows: Rows) -> None:
-        """Take `state`, under transforms and default modules that are scaled to `rows`."""
-        modules = Modules(self._modules)
-        if len(rows):
-            defaults.calibrate(modules, rows, self._like.shape[-1], restart=self._default_modules)
-        self._adopt(modules, state.rebuilt)
-        self._settings = replace(self._settings, scaled_on=len(rows))
 
     @detached
     def reset(self) -> Self:
@@ -353,7 +278,8 @@ class OnlineVariationalGP(Predictor):
             state = state.settled(self._settings)
             merging.require_compatible(state, theirs)
             if self._settings.provisional and theirs.memory.archive is None:
-                self._rescale(state, state.held_rows() + theirs.held_rows())
+                rows = state.held_rows() + theirs.held_rows()
+                self._rescale(Modules(self._modules), rows, state.rebuilt)
                 state = self._state
             self._state = merging.merged(state, theirs, self._settings)
             self._settings = replace(
@@ -363,7 +289,14 @@ class OnlineVariationalGP(Predictor):
         return self
 
     def summary(self) -> dict[str, Any]:
-        """Row counts, the model's size and its hyperparameters."""
+        """Row counts, the model's size and its hyperparameters.
+
+        Returns:
+            `rows_seen` (absorbed) and `rows_skipped` (NaN targets); `rows_held`, the raw rows kept
+            for refits, and `rows_exact`, those of them conditioned on without approximation;
+            `num_inducing_points`, `budget` and whether that `cap_binds`; and `hyperparameters`, in
+            the units that the transforms produce.
+        """
         state, budget = self._current(), self._settings.policy.budget
         conditioned = sum(map(len, state.conditioned))
         modules = state.prior.modules
@@ -395,7 +328,7 @@ class OnlineVariationalGP(Predictor):
     @inducing_points.setter
     @detached
     def inducing_points(self, values: ArrayLike) -> None:
-        locations = construction.as_locations(values, self._like)
+        locations = construction.as_locations(by_name(values, self._columns), self._like)
         with self._changing() as state:
             policy = replace(self._settings.policy, budget=len(locations), tolerance=None)
             self._settings = replace(self._settings, policy=policy, pinned=not policy.move)

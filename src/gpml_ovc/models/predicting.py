@@ -17,7 +17,7 @@ from torch import Tensor
 from ..ovc.linalg import dot, whiten
 from ..ovc.observer import two_point
 from ..ovc.predictive import PredictiveNormal
-from ..ovc.rows import ArrayLike, Rows, as_column, as_inputs, as_noise, as_rows, observed
+from ..ovc.rows import ArrayLike, Rows, as_column, as_inputs, as_noise, as_rows, by_name, observed
 from . import observations, outcomes
 from .base import StatefulModule
 from .objectives import log_predictive
@@ -191,6 +191,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
 
     @property
     def batch_shape(self) -> torch.Size:
+        """Empty, unless the model was conditioned on batches of rows or on fantasies."""
         return self._state.batch_shape
 
     @property
@@ -240,7 +241,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         """Nothing to do: our data stay raw in every mode."""
 
     def _as_inputs(self, X: ArrayLike) -> Tensor:
-        return as_inputs(X, "X", self._like.shape[-1], self._like.device)
+        return as_inputs(by_name(X, self._columns), "X", self._like.shape[-1], self._like.device)
 
     def _result_dtype(self, X: ArrayLike) -> torch.dtype:
         return X.dtype if isinstance(X, Tensor) and X.is_floating_point() else self._like.dtype

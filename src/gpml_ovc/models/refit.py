@@ -1,12 +1,12 @@
 """What `fit` does with the rows that a model holds, and with those that it no longer does."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..ovc.cloning import clone
 from ..ovc.linalg import spread_of
 from ..ovc.pivoting import even_sample
 from ..ovc.rows import Rows
@@ -58,7 +58,7 @@ def refit(
         )
     ]
     if policy.move:
-        relocated = replace(problem, modules=deepcopy(modules))
+        relocated = replace(problem, modules=clone(modules))
         candidates.append((relocated.modules, fitting.fit_sparse(relocated, True, max_steps)))
 
     def score(candidate: tuple[Modules, Tensor] | None) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..ovc import sites
 from ..ovc.process import Prediction, Process
 from ..ovc.rows import Rows, observed, require_unbatched
-from ..ovc.stream import Stream
+from ..ovc.stream import Stream, is_review_due
 from ..ovc.summary import Basis, Summary
 from .memory import Memory
 from .module_prior import ModulePrior
@@ -158,7 +158,7 @@ class State:
             state.tally + Tally.of(rows, given - len(rows)),
         )
         if len(rows) and settings.half_life < math.inf:
-            ages = torch.arange(len(rows), -1, -1).to(rows.y)
+            ages = torch.arange(len(rows), -1, -1, dtype=rows.y.dtype, device=rows.y.device)
             factors = torch.exp2(-ages / settings.half_life).clamp_min(1e-60)
             rows, factor = replace(rows, weight=factors[1:]), factors[0].item()
             stream, memory = stream.faded(factor), memory.faded(factor)
@@ -169,18 +169,23 @@ class State:
         capacity = settings.capacity(len(state.basis) or min(policy.budget, count))
         overflows = not hold_all and len(memory.rows) + count > capacity
         size = capacity if overflows else len(memory.rows) + count
+        is_due = is_review_due(memory.count, count, len(state.basis), settings.half_life)
+        held, change = stream.election(rows, count, policy, observer, is_due)
         # Starting again from the archive wins back what each change of inducing points lost on the
         # rows held, revisits their sites, and spares a large batch from being absorbed twice.
-        may_move = policy.move or len(stream.summary.basis) < policy.budget
-        afresh = overflows and (may_move or count > size or observer is not None)
-        if afresh or (observer is not None and 8 * count > len(memory.rows) > 0):
-            held, change = stream.election(rows, count, policy, observer)
+        has_moved = change is not None or not memory.is_archived_on(state.basis)
+        may_move = policy.move or len(state.basis) < policy.budget
+        afresh = overflows and (count > size or (may_move and has_moved))
+        if observer is not None:
+            is_full = overflows or memory.archive is not None
+            afresh |= is_due if is_full else 8 * count > len(memory.rows) > 0
+        if afresh:
             basis = state.basis if change is None else state.basis.moved(*change)[0]
             memory, recent = memory.add(held[:count]).revisited(basis, held[count:], observer)
             memory = memory.trimmed(size, basis)
             stream = Stream.of(memory.summary(basis), recent, blank=False)
         else:
-            stream, due = stream.folded(rows, count, policy, observer)
+            stream, due = stream.folded(held, change, count, observer)
             memory = memory.add(due).trimmed(size, stream.summary.basis)
         return State.of(self.prior, stream, memory, tally)
 

@@ -17,6 +17,14 @@ from .state import State, Tally
 FORMAT_VERSION = 1
 
 
+def as_bytes(text: str, like: Tensor) -> Tensor:
+    return like.new_tensor(list(text.encode()), dtype=torch.uint8)
+
+
+def as_text(tensor: Tensor) -> str:
+    return bytes(tensor.tolist()).decode()
+
+
 def check(tensors: Mapping[str, Tensor], width: int) -> list[str]:
     """Refuse saved state that cannot be read. Returns the signature of its modules."""
     if (version := int(tensors["version"])) > FORMAT_VERSION:
@@ -29,7 +37,7 @@ def check(tensors: Mapping[str, Tensor], width: int) -> list[str]:
             f"Expected the state of a model with {width} input columns, but got one with {saved}. "
             "Build the model on data of that width; it may have no rows."
         )
-    return bytes(tensors["signature"].tolist()).decode().split("\n")
+    return as_text(tensors["signature"]).split("\n")
 
 
 def check_signature(saved: list[str], ours: list[str]) -> None:
@@ -70,11 +78,7 @@ def pack(state: State) -> dict[str, Tensor]:
 def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
     """The state that `pack` described, on the prior's device."""
     device = prior.scale.device
-    tensors = {
-        name: tensor.to(device, torch.float64)
-        for name, tensor in tensors.items()
-        if name != "signature"
-    }
+    tensors = {name: tensor.to(device, torch.float64) for name, tensor in tensors.items()}
     blank, count, seen, skipped, with_noise, total_noise = tensors["counts"].tolist()
     basis = Summary.of_nothing(prior, tensors["inducing_points"]).basis
     summary = Summary(basis, Moments(tensors["mean"], tensors["root"]))

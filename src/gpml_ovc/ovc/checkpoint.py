@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 def save(
     strategy: "OVCVariationalStrategy", state: dict[str, Tensor], prefix: str, metadata: Any
 ) -> None:
-    """Add the exact rows."""
+    """Add the exact rows, and how many came before them."""
+    if strategy._exact_rows:
+        state[f"{prefix}num_folded"] = strategy.inducing_points.new_tensor(
+            strategy._num_folded, dtype=torch.long
+        )
     for i, rows in enumerate(strategy._exact_rows):
         named = rows.detach().named(f"{prefix}exact_rows.{i}.")
         state.update({name: tensor.clone() for name, tensor in named.items()})
@@ -36,6 +40,7 @@ def load(
     if points.shape[-1] == strategy.inducing_points.shape[-1]:
         resize(strategy, points.shape[-2])
 
+    strategy._num_folded = int(state.pop(f"{prefix}num_folded", 0))
     keys = [key for key in state if key.startswith(f"{prefix}exact_rows.")]
     saved = {key: state.pop(key).to(device, torch.float64, copy=True) for key in keys}
     strategy._exact_rows = Rows.sequence_from_named(saved, f"{prefix}exact_rows.")

@@ -16,6 +16,11 @@ JITTER = 1e-12
 """Added to the diagonal of K_uu, relative to the prior variance."""
 
 
+def chunk_size(like: Tensor) -> int:
+    """Matrix entries to work on at a time: what fits a CPU's cache, or keeps a GPU busy."""
+    return 2**19 if like.is_cpu else 2**26
+
+
 def add_diagonal(matrix: Tensor, diagonal: Tensor | float) -> Tensor:
     """Return `matrix + diag(diagonal)`, broadcasting their batches."""
     if isinstance(diagonal, Tensor) and diagonal.dim() > 1:

@@ -19,10 +19,19 @@ import torch
 from torch import Tensor
 
 from .algebra import extend_cholesky
-from .linalg import add_diagonal, cholesky, dot, inner, squared_norms, unwhiten_dual, whiten
+from .linalg import (
+    add_diagonal,
+    cholesky,
+    chunk_size,
+    dot,
+    inner,
+    squared_norms,
+    unwhiten_dual,
+    whiten,
+)
 from .prior import Points, Prior, floored
 from .rows import Rows
-from .summary import CHUNK_SIZE, Summary
+from .summary import Summary
 
 
 @dataclass(frozen=True)
@@ -145,9 +154,10 @@ class Prediction:
         if mean.numel() < 4096 or mean.shape != features.shape[:-1]:
             return None
         size = sum(stage.lower.shape[-1] for stage in stages)
-        if mean.numel() * size < 8 * CHUNK_SIZE or any(s.weights.dim() > 1 for s in stages):
+        entries = chunk_size(mean)
+        if mean.numel() * size < 4 * entries or any(s.weights.dim() > 1 for s in stages):
             return None
-        step = min(max(CHUNK_SIZE // size, 512), 4095)
+        step = max(entries // size, 512)
         chunks = zip(features.flatten(0, -2).split(step), mean.flatten().split(step), strict=True)
         return torch.cat([marginal(self.process.at(Points(*c))) for c in chunks]).view(mean.shape)
 

@@ -106,15 +106,47 @@ class Rows:
 def as_tensor(values: ArrayLike, name: str, device: torch.device | None) -> Tensor:
     """A float64 copy, so that nothing we keep changes when the caller reuses a buffer."""
     if not isinstance(values, Tensor):
-        try:
-            values = torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"Expected {name} to be a rectangular array of numbers, but got a "
-                f"{type(values).__name__} that does not convert ({error}). Encode text and dates "
-                "as numbers first."
-            ) from error
+        values = torch.from_numpy(_as_array(values, name))
     return values.to(device=device, dtype=torch.float64, copy=True)
+
+
+def _as_array(values: ArrayLike, name: str) -> np.ndarray:
+    """A new float64 array, with dates and durations in seconds, whichever unit they came in."""
+    if hasattr(values, "columns") and hasattr(values, "items") and len(values.columns):
+        columns = [_as_array(column, f"column {key!r} of {name}") for key, column in values.items()]
+        return np.stack(columns, axis=-1)
+    try:
+        raw = np.asarray(getattr(values, "values", values))
+        if raw.dtype.kind in "mM":
+            return np.asarray((raw - raw.dtype.type(0, "s")) / np.timedelta64(1, "s"))
+        return np.array(values, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"Expected {name} to be a rectangular array of numbers or dates, but got a "
+            f"{type(values).__name__} that does not convert ({error}). Encode text as numbers."
+        ) from error
+
+
+def column_names(values: ArrayLike) -> tuple[str, ...]:
+    """The names of a data frame's columns or of a row's entries, if they are distinct text."""
+    if isinstance(values, Tensor) or not hasattr(values, "iloc"):
+        return ()
+    names = tuple(values.keys())
+    is_named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if is_named else ()
+
+
+def by_name(values: ArrayLike, names: tuple[str, ...]) -> ArrayLike:
+    """A data frame or a row of one, cut to the named columns. Anything else is left as it is."""
+    given = column_names(values) if names else ()
+    if not given or given == names or (values.ndim == 1 and len(names) == 1):
+        return values
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(
+            f"Expected the columns {list(names)} that the model was built on, but {missing} are "
+            "missing. Rename them, or pass an array to match columns by position."
+        )
+    return values[list(names)]
 
 
 def as_inputs(

@@ -1,7 +1,6 @@
 """A GPyTorch variational strategy that can condition on new data."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -26,6 +25,7 @@ from linear_operator.operators import (
 from torch import Tensor
 
 from . import algebra, checkpoint, multitask, sites
+from .cloning import clone
 from .distribution import OVCVariationalDistribution, as_normal, read_moments, write_moments
 from .forward_prior import ForwardPrior, evaluating, gaussian_noise
 from .linalg import cholesky, dot, eye_like, lower_root
@@ -37,7 +37,7 @@ from .process import Process
 from .reuse import reuse
 from .rows import ArrayLike, Rows, as_inputs, as_rows, observed, require_unbatched
 from .snapshot import Snapshot, detached
-from .stream import NUM_RECENT, PivotWeights, Policy, Stream
+from .stream import NUM_RECENT, PivotWeights, Policy, Stream, is_review_due
 from .summary import Basis, Summary
 
 
@@ -66,8 +66,8 @@ class OVCVariationalStrategy(VariationalStrategy):
         jitter_val: As for `VariationalStrategy`.
         move_inducing_points: Whether `update` may replace inducing points. By default it may if
             the locations are learnt.
-        pivot_margin: The factor by which a newcomer must beat an incumbent inducing point.
-        num_recent: How many of the newest rows `update` keeps exact while the points may move.
+        pivot_margin: The factor by which a newcomer must beat an inducing point. By default 3.
+        num_recent: How many of the newest rows stay exact while the points may move. By default 32.
         pivot_weights: Maps candidates and estimates of f there to weights on their variances.
         pivot_by_usage: Whether a point's variance counts for as many rows as depend on it.
         site_method: How non-Gaussian rows become Gaussian sites: "natural" or "laplace".
@@ -99,6 +99,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights, pivot_by_usage)
         self.site_method = site_method
         self._exact_rows: tuple[Rows, ...] = ()
+        self._num_folded = 0  # paces the elections
         self._cache: _Cache | None = None
         # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
         self.register_buffer("correlation_root", None)
@@ -178,7 +179,7 @@ class OVCVariationalStrategy(VariationalStrategy):
             )
             if observer is not None:
                 rows = replace(sites.against(observer, self._process(), rows), labels=None)
-        model, strategy = deepcopy((self.model, self))
+        model, strategy = clone({"model": self.model, "strategy": self}).values()
         model.eval()
         strategy._adopt(cache, self._exact_rows, rows)
         return model
@@ -203,9 +204,7 @@ class OVCVariationalStrategy(VariationalStrategy):
             rows, observer = self._read(inputs, targets, likelihood, noise, row_arguments, is_batch)
             self._require_own_batch(rows, "update")
             if len(rows):
-                after = before.update(rows, policy, observer)
-                after = replace(after, recent=replace(after.recent, labels=None))
-                self._commit(after, summary_changed=after.summary is not before.summary)
+                self._absorb(before, rows, before.num_due(len(rows), policy), policy, observer)
         return self
 
     @detached
@@ -335,8 +334,22 @@ class OVCVariationalStrategy(VariationalStrategy):
         with evaluating(self.model):
             stream, policy = self._stream()
             if count := len(stream.recent):
-                stream, _ = stream.folded(stream.recent[:0], count, policy, None)
-            self._commit(stream, summary_changed=True)
+                self._absorb(stream, stream.recent[:0], count, policy, None)
+            else:
+                self._commit(stream, summary_changed=True)
+
+    def _absorb(
+        self, stream: Stream, rows: Rows, count: int, policy: Policy, observer: Observer | None
+    ) -> None:
+        """Add rows, and fold the oldest `count` exact ones into q(u)."""
+        if count:
+            is_due = is_review_due(self._num_folded, count, policy.budget)
+            held, change = stream.election(rows, count, policy, observer, is_due)
+            stream, _ = stream.folded(held, change, count, observer)
+        else:
+            stream = stream.holding(rows, observer)
+        self._commit(replace(stream, recent=replace(stream.recent, labels=None)), count > 0)
+        self._num_folded += count
 
     def _commit(self, stream: Stream, summary_changed: bool) -> None:
         """Write a stream's state into the parameters and buffers."""

@@ -1,5 +1,6 @@
 """Absorbing a stream at bounded cost: a summary, and the newest rows held exactly beside it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,9 @@ EXACT_ROWS = 256
 """With an automatic size, the model is the exact GP up to this many rows."""
 LEAST_SIZE = 32
 
+Change = tuple[Tensor, Tensor]
+"""The arguments of `Summary.moved`: the newcomers, and which points to keep."""
+
 PivotWeights = Callable[[Tensor, Tensor], Tensor]
 """Maps `n x d` candidates and `n` estimates of f there to `n` non-negative weights."""
 
@@ -33,8 +37,7 @@ class Policy:
         move: Whether they may be replaced once the budget is full.
         margin: The factor by which a newcomer's residual variance must beat an incumbent's.
         num_recent: While they may move, at least this many of the newest rows stay exact. Rows are
-            folded into the summary once there are twice as many, so the O(M³) cost of a change is
-            paid at most once in `num_recent` rows.
+            folded into the summary once there are twice as many, or M / 8 if that is more.
         weights: Steers the choice, for example toward good values.
         by_usage: Whether residual variances are weighted by the rows that depend on them. Without
             that, a margin of 1 and no recent rows, the rule is the published one.
@@ -86,7 +89,7 @@ class Stream:
         vacancies = 0 if is_automatic else policy.budget - size
         room = min(policy.budget, EXACT_ROWS) if is_automatic else policy.budget
         num_recent = policy.num_recent if policy.move else 0
-        if held < 2 * num_recent or (
+        if held < max(2 * num_recent, size // 8 if num_recent else 0) or (
             self.blank and held <= room and (policy.move or vacancies > 0)
         ):
             return 0
@@ -101,31 +104,32 @@ class Stream:
         return Stream(self.summary, self.recent + rows, self.blank, self.process.append(rows))
 
     def election(
-        self, rows: Rows, count: int, policy: Policy, observer: Observer | None
-    ) -> tuple[Rows, tuple[Tensor, Tensor] | None]:
-        """The recent rows and these, and what `elect` makes of the first `count` of them."""
-        if not policy.move and len(self.summary.basis) >= policy.budget:
-            return self.recent + rows, None
+        self, rows: Rows, count: int, policy: Policy, observer: Observer | None, is_due: bool
+    ) -> tuple[Rows, Change | None]:
+        """The recent rows and these, and what `elect` makes of the first `count` of them.
+
+        An election costs O(M³). Between those that are due, one is held only for unfamiliar rows.
+        """
+        held, basis = self.recent + rows, self.summary.basis
+        if not policy.move and len(basis) >= policy.budget:
+            return held, None
+        has_vacancies = policy.tolerance is None and len(basis) < policy.budget
+        is_free = self.blank or has_vacancies or policy.weights or not policy.by_usage
+        if not (is_due or is_free or basis.is_unfamiliar(held[:count])):
+            return held, None
         held = self.recent + sites.guess(observer, self.process, rows)
         return held, elect(self.summary, held[:count], policy)
 
     def folded(
-        self, rows: Rows, count: int, policy: Policy, observer: Observer | None
+        self, held: Rows, change: Change | None, count: int, observer: Observer | None
     ) -> tuple["Stream", Rows]:
-        """Choose inducing points, project c and C, and absorb `count` rows, which are returned."""
-        held, change = self.election(rows, count, policy, observer)
+        """Act on an election: project c and C, and absorb `count` rows, which are returned."""
         summary = self.summary if change is None else self.summary.moved(*change)
         held = sites.against(observer, summary, held)
         due, recent = (
             (held, Rows.empty(held.x)) if count == len(held) else (held[:count], held[count:])
         )
         return Stream.of(summary.absorb(due), recent, blank=False), due
-
-    def update(self, rows: Rows, policy: Policy, observer: Observer | None) -> "Stream":
-        count = self.num_due(len(rows), policy)
-        return (
-            self.folded(rows, count, policy, observer)[0] if count else self.holding(rows, observer)
-        )
 
     def faded(self, factor: float) -> "Stream":
         """The stream with the weight of all its rows multiplied by `factor`."""
@@ -135,8 +139,18 @@ class Stream:
         return Stream.of(summary, self.recent.faded(factor), self.blank)
 
 
-def elect(summary: Summary, rows: Rows, policy: Policy) -> tuple[Tensor, Tensor] | None:
-    """The arguments of `Summary.moved` for the next inducing points, or None if they stay."""
+def is_review_due(folded: int, count: int, size: int, half_life: float = math.inf) -> bool:
+    """Whether `count` more rows, after `folded`, call for a review of `size` inducing points.
+
+    One falls due whenever the rows that matter have grown by about a tenth, and at least once in
+    16 M rows. So its O(M³) cost is soon no more than that of absorbing the rows.
+    """
+    period = 2 ** int(math.log2(max(min(folded / 8, half_life / 8, 16 * size), 1)))
+    return (folded + count) // period > folded // period
+
+
+def elect(summary: Summary, rows: Rows, policy: Policy) -> Change | None:
+    """The next inducing points, or None if they stay."""
     basis, prior = summary.basis, summary.basis.prior
     size, rows = len(basis), rows.unpaired(basis.inputs.shape[-1])
     # A sample bounds the cost, and resists the outliers that greedy pivots would chase.

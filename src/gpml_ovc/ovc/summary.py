@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import starmap
 
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor
 
 from . import algebra
 from .algebra import Moments
-from .linalg import JITTER, cholesky, dot, inner, squared_norms, whiten
+from .linalg import JITTER, cholesky, chunk_size, dot, eye_like, inner, squared_norms, whiten
+from .pivoting import even_sample
 from .prior import Points, Prior, floored_for_summary
 from .rows import Rows
-
-CHUNK_SIZE = 2**19
-"""Kernel entries evaluated at a time when absorbing, which keeps them in the CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,22 @@ class Basis:
         """φ(x) = L⁻¹ k(Z, x), one row per point."""
         return whiten(self.prior.kernel(points.features, self.points.features), self.lower)
 
+    @cached_property
+    def spacing(self) -> Tensor:
+        """The variance that the other points leave unexplained at a typical one: 1 / (K⁻¹)_ii."""
+        return squared_norms(whiten(eye_like(self.lower), self.lower)).reciprocal().median()
+
+    def is_unfamiliar(self, rows: Rows) -> bool:
+        """Whether the rows lie further from the inducing points than those do from each other."""
+        rows = rows.unpaired(self.inputs.shape[-1])
+        points = self.prior.embed_data(rows.x[even_sample(len(rows), 16, rows.x.device)])
+        variance = self.prior.variance(points.features)
+        unexplained = variance - squared_norms(self.features(points))
+        return bool((unexplained - 1e-9 * variance).mean() > self.spacing)
+
     def regression(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """The rows as φ, y - μ, σ² and k - φᵀφ, a chunk at a time."""
-        step = max(CHUNK_SIZE // len(self), 4 * len(self))
+        step = max(chunk_size(rows.x) // len(self), 4 * len(self))
         for start in range(0, len(rows), step):
             chunk = rows if len(rows) <= step else rows[start : start + step]
             points = self.prior.embed_data(chunk.x)
