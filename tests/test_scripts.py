@@ -73,8 +73,8 @@ def table():
 
 
 def test_the_csv_example_chooses_among_blank_rows(table, tmp_path, monkeypatch, capsys):
-    table.loc[200] = [130, 1.0, "a", None]  # the optimum
-    table.loc[201] = [400, 0.0, "a", None]
+    table.loc[200] = [130, 1.0, "a", torch.nan]  # the optimum
+    table.loc[201] = [400, 0.0, "a", torch.nan]
     table.to_csv(path := tmp_path / "runs.csv", index=False)
     options = ["--target", "loss", "--minimise", "--where", "site=a", "--choose", 1]
     run_example(monkeypatch, "stream_csv.py", path, *options)
