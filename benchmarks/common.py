@@ -29,6 +29,7 @@ def options(description, **extra):
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     warnings.filterwarnings("ignore", module="botorch|gpytorch|linear_operator")
+    warnings.filterwarnings("ignore", "The model inputs are of type")
     return parser.parse_args()
 
 

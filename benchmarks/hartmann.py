@@ -11,7 +11,7 @@ from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.test_functions import Hartmann
 
-from gpml_ovc import LogPoissonLikelihood, qOnlineKnowledgeGradient
+from gpml_ovc import IndependentOutputs, LogPoissonLikelihood, qOnlineKnowledgeGradient
 
 from .loops import Learner, Refitter, compare, loop_options, unit_cube
 
@@ -65,7 +65,9 @@ def loop(is_counts, is_ours, acquisition, args, clock):
         outcome = (torch.poisson(y.exp()),) if is_counts else (y, known)
         with clock:
             models = sides[0].observe(new, *outcome), sides[1].observe(new, slack, known)
-            function = acquisition(ModelListGP(*models), x, fantasies)
+            function = acquisition(
+                (IndependentOutputs if is_ours else ModelListGP)(*models), x, fantasies
+            )
             inner = {"num_inner_restarts": restarts, "raw_inner_samples": raw}
             options = {"maxiter": steps, **(inner if acquisition is not log_nei else {})}
             new, _ = optimize_acqf(

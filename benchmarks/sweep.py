@@ -103,6 +103,22 @@ def update(s, rows):
     return ours, s.exact and rows <= 1000 and peer, each_output(s, lambda: s.bare.absorb(x))
 
 
+def small_stream(s, rows):
+    """From 20 rows, predict and then absorb one row at a time."""
+    small, (x, y) = Setup(s.device, size=20), Setup(s.device).data(20 + rows)
+
+    def run(model, absorb):
+        for row, target in zip(x[20:].split(1), y[20:].split(1), strict=True):
+            marginals(model, row)
+            model = absorb(model, row, target)
+
+    return (
+        lambda: run(small.build(x[:20], y[:20]), ovc.OnlineVariationalGP.update),
+        lambda: run(SingleTaskGP(x[:20], y[:20]), SingleTaskGP.condition_on_observations),
+        None,
+    )
+
+
 def knowledge_gradient(s, rows):
     X = s.inputs(RESTARTS, Q + FANTASIES).requires_grad_()
 
@@ -233,11 +249,12 @@ ALL = SHAPES + OUTPUTS + OTHERS
 # The feature, its numbers of rows (the first goes with each variation), and the variations
 PLAN = [
     (construct, [0], ALL),
-    (fit, [0], [change for change in ALL if change != {"size": 2048}]),
+    (fit, [0], [c for c in ALL if c not in ({"size": 2048}, {"kernel": "deep"}, {"outputs": 8})]),
     (predict, [1000, 1, 100_000], ALL),
     (sample, [4, 200], SHAPES + OUTPUTS),
     (condition, [4, 1000], ALL),
-    (update, [100, 1, 1000, 100_000], ALL),
+    (update, [100, 1, 1000, 100_000], [change for change in ALL if change.get("size") != 20]),
+    (small_stream, [20], []),
     (update, [1], [{"size": 16}, {"size": 2048}, *OTHERS]),
     (knowledge_gradient, [0], ALL),
     (two_steps, [0], SHAPES + OTHERS[:1]),

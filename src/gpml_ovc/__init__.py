@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from .likelihoods import LogPoissonLikelihood as LogPoissonLikelihood
     from .likelihoods import PairwiseLikelihood as PairwiseLikelihood
     from .models.online_gp import OnlineVariationalGP as OnlineVariationalGP
+    from .models.outputs import IndependentOutputs as IndependentOutputs
+    from .ovc.sites import SiteError as SiteError
     from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
 
 _MODULES = {
@@ -39,6 +41,8 @@ _MODULES = {
     "InducingTaskStrategy": ".gpml.strategy",
     "TaskKernel": ".gpml.kernel",
     "Tasks": ".gpml.tasks",
+    "IndependentOutputs": ".models.outputs",
+    "SiteError": ".ovc.sites",
     "OVCVariationalStrategy": ".ovc.strategy",
     "OnlineVariationalGP": ".models.online_gp",
     "qOnlineKnowledgeGradient": ".acquisition.knowledge_gradient",

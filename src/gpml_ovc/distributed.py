@@ -10,6 +10,7 @@ No rank sends more than a few M x M matrices and its share of the memory, howeve
 
 import math
 from dataclasses import replace
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ from .ovc.algebra import Sums
 from .ovc.rows import Rows
 from .ovc.snapshot import Snapshot, detached
 from .ovc.stream import Stream
+
+_REDUCED: WeakSet[OnlineVariationalGP] = WeakSet()
 
 
 @detached
@@ -50,6 +53,7 @@ def broadcast(
             gp._settings, policy=policy, pinned=True, provisional=False, half_life=math.inf
         )
         gp._state = State.empty(gp._state.prior, points)
+    _REDUCED.discard(gp)
     return gp
 
 
@@ -58,6 +62,11 @@ def all_reduce(
     gp: OnlineVariationalGP, group: dist.ProcessGroup | None = None
 ) -> OnlineVariationalGP:
     """Sum c and C over the ranks, and pool an even share of each rank's raw rows."""
+    if gp in _REDUCED:
+        raise RuntimeError(
+            "Expected a broadcast since the last all_reduce: every rank already holds all shards, "
+            "which would be counted again. Keep a copy, broadcast, and merge the next result in."
+        )
     with gp._changing():
         state, world = gp._state.settled(gp._settings), dist.get_world_size(group)
         basis = state.basis
@@ -93,4 +102,5 @@ def all_reduce(
         gp._state = State.of(
             state.prior, stream, memory, sum((share[2] for share in shares), Tally())
         )
+    _REDUCED.add(gp)
     return gp

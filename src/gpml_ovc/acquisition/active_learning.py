@@ -16,7 +16,7 @@ from ..ovc.linalg import chunk_size, squared_norms, whiten
 from ..ovc.process import Prediction
 from ..ovc.rows import ArrayLike
 from ..ovc.snapshot import detached
-from .tools import Mirror, as_inputs_of, plain_states
+from .tools import Mirror, as_inputs_of, as_pending, plain_states
 
 _NODES, _WEIGHTS = (values.tolist() for values in np.polynomial.legendre.leggauss(5))
 
@@ -31,7 +31,7 @@ class PoolLookahead(AcquisitionFunction):
         self._cache: tuple[State, Prediction, Tensor, Tensor] | None = None
         self._state()
         self.pool = as_inputs_of(self.model, pool).detach()
-        self.set_X_pending(X_pending)
+        self.set_X_pending(as_pending(self.model, X_pending))
 
     @abstractmethod
     def value(self, mean: Tensor, variance: Tensor, explained: Tensor) -> Tensor:
@@ -62,7 +62,9 @@ class PoolLookahead(AcquisitionFunction):
         state, x = self._state(), as_inputs_of(self.model, X)
         sites, mean, variance = self._at_pool(state)
         values = []
-        for part in x.flatten(0, -3).split(max(chunk_size(x) // (len(self.pool) * x.shape[-2]), 1)):
+        for part in x.flatten(0, -3).split(
+            max(chunk_size(x) // (4 * len(self.pool) * x.shape[-2]), 64)
+        ):
             candidates, rows = state.anticipate(part)
             lower, _ = candidates.noisy_root(state.prior.noise(rows))
             explained = squared_norms(whiten(sites.covariance_with(candidates), lower))
@@ -80,16 +82,18 @@ def expected_certainty_gain(distance: Tensor, explained: Tensor) -> Tensor:
     """The expected fall in p (1 - p), where p = Φ(distance) is the chance that f is above.
 
     If an observation will explain the share ρ of the variance of f, that fall is the variance of
-    the new p, which is a bivariate normal probability (Chevalier et al., 2014):
+    the new p, which is a bivariate normal probability (Chevalier et al., 2014). By Owen's T,
 
-        Φ₂(a, a; ρ) - Φ(a)² = 1/(2π) ∫₀^asin ρ exp(-a² / (1 + sin θ)) dθ.
+        Φ₂(a, a; ρ) - Φ(a)² = 1/π ∫_b¹ exp(-a² (1 + x²) / 2) / (1 + x²) dx,  b² = (1 - ρ) / (1 + ρ).
     """
-    angle, squared = explained.clamp(0, 1 - 1e-12).asin(), -distance.square()
-    terms = (
-        w * torch.exp(squared / (1 + torch.sin(angle * (1 + t) / 2)))
-        for t, w in zip(_NODES, _WEIGHTS, strict=True)
-    )
-    return sum(terms) * angle / (4 * math.pi)
+    one, rate = explained.new_ones(()), distance.square() / (-2 * math.log(2))
+    start = (2 / (1 + explained.clamp(0, 1 - 1e-12))).sub_(1).sqrt()
+    total = torch.zeros_like(start)
+    for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+        x = start.lerp(one, (1 + node) / 2)
+        spread = torch.addcmul(one, x, x)
+        total.addcdiv_((spread * rate).exp2_(), spread, value=weight / (2 * math.pi))
+    return total * (1 - start)
 
 
 class LevelSetLookahead(PoolLookahead):
@@ -121,6 +125,11 @@ class qOnlineIntegratedVariance(PoolLookahead):
     """A drop-in for `qNegIntegratedPosteriorVariance`: minus the mean variance left at `mc_points`.
 
     The work on those points is done once per state of the model.
+
+    Args:
+        model: A single-output model: ours, or a stock one that `from_model` accepts.
+        mc_points: The `n x d` points over which the variance is averaged.
+        X_pending: Points that will be observed but have no result yet.
     """
 
     def __init__(self, model: Model, mc_points: ArrayLike, X_pending: Tensor | None = None) -> None:

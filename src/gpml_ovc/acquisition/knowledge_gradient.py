@@ -25,7 +25,7 @@ from ..ovc.rows import ArrayLike, Rows
 from . import pools
 from .categories import Categories
 from .constraints import constrained_objective
-from .tools import Mirror, as_inputs_of, draws_by_output, is_normal, plain_states
+from .tools import Mirror, as_inputs_of, as_pending, draws_by_output, is_normal, plain_states
 
 
 def _unchanged(X: Tensor) -> Tensor:
@@ -46,6 +46,14 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
     ours, which follow it if it is refitted. Any other model takes BoTorch's path.
 
     Args:
+        model: Ours, under any likelihood, or any BoTorch model that can fantasise.
+        num_fantasies: How many outcomes of the candidates to imagine.
+        sampler: Draws them. By default scrambled Sobol.
+        objective: Maps outcomes to values. By default the one output is the value.
+        posterior_transform: Such as `ScalarizedPosteriorTransform`; a weight of -1 minimises.
+        inner_sampler: Draws the outcomes on which an objective is averaged.
+        X_pending: Points that will be observed but have no result yet.
+        current_value: Subtracted from the result, to make it a gain.
         constraints: Functions of `... x m` outcomes that are at most zero where a point is
             feasible. The objective is then the first output, unless one is given.
         cat_dims: Categorical columns, over all of whose values the inner maximum is taken: a list,
@@ -88,16 +96,14 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
             objective,
             posterior_transform,
             inner_sampler,
-            X_pending,
+            as_pending(model, X_pending),
             current_value,
             cost_aware_utility,
             project,
             expand,
         )
-        self._mirror, self._categories = (
-            mirror,
-            Categories.of(model, cat_dims, self._current_values),
-        )
+        self._mirror = mirror
+        self._categories = Categories.of(model, cat_dims, self._current_values)
         if self._categories is not None and self._closed_form_states() is None:
             raise UnsupportedError(
                 "Expected a model and objective that the closed form covers, since only it "

@@ -7,7 +7,7 @@ from botorch.acquisition import qKnowledgeGradient, qMultiStepLookahead, qSimple
 from botorch.models.model import Model
 from torch import Tensor
 
-from .tools import Mirror
+from .tools import Mirror, as_pending
 
 
 class qOnlineLookahead(qMultiStepLookahead):
@@ -45,9 +45,9 @@ class qOnlineLookahead(qMultiStepLookahead):
                 "inner_mc_samples": [None] * depth + [128],
             }
         mirror = Mirror(model)
-        super().__init__(
-            mirror.current(), batch_sizes, num_fantasies and list(num_fantasies), **options
-        )
+        model = mirror.current()
+        options["X_pending"] = as_pending(model, options.get("X_pending"))
+        super().__init__(model, batch_sizes, num_fantasies and list(num_fantasies), **options)
         self._mirror = mirror
 
     @property

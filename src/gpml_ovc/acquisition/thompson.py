@@ -14,7 +14,16 @@ from botorch.models.model import Model
 from torch import Tensor
 
 from ..models.state import State
-from ..ovc.linalg import add_diagonal, cholesky, dot, inner, squared_norms, whiten
+from ..ovc.linalg import (
+    add_diagonal,
+    cholesky,
+    chunk_size,
+    dot,
+    inner,
+    squared_norms,
+    unwhiten_dual,
+    whiten,
+)
 from ..ovc.pivoting import even_sample
 from ..ovc.rows import Rows
 from .tools import Mirror, as_inputs_of, plain_states
@@ -36,16 +45,18 @@ class Field:
 
     @classmethod
     def of(cls, state: State, x: Tensor) -> "Field":
-        prediction = state.process.at(state.prior.embed(x))
-        features, (signs, factors) = prediction.points.features, prediction.stacked_factors()
-        chosen = even_sample(len(x), RANK, x.device)
-        across = state.prior.kernel(features, features[chosen]) + inner(
-            factors, signs * factors[chosen]
-        )
-        prior = state.prior.variance(features)
-        root = whiten(across, cholesky(add_diagonal(across[chosen], 1e-12 * prior[chosen]), prior))
-        variance = prior + factors.square() @ signs
-        return cls(prediction.mean(), root, (variance - squared_norms(root)).clamp_min(0))
+        prior, process = state.prior, state.process
+        anchors = process.at(prior.embed(x[even_sample(len(x), RANK, x.device)]))
+        scale = prior.variance(anchors.points.features)
+        lower = cholesky(add_diagonal(anchors.covariance(), 1e-12 * scale), scale)
+        if len(x) <= RANK:
+            return cls(anchors.mean(), lower, torch.zeros_like(scale))
+        parts = []
+        for chunk in x.split(chunk_size(x) // RANK):
+            at = process.at(prior.embed(chunk))
+            root = whiten(at.covariance_with(anchors), lower)
+            parts.append((at.mean(), root, (at.variance() - squared_norms(root)).clamp_min(0)))
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
     def draw(self, count: int) -> Tensor:
         """`count x n` joint samples."""
@@ -60,8 +71,9 @@ class Field:
         across.scatter_add_(-1, where.unsqueeze(-1), self.unexplained[where].unsqueeze(-1))
         among = across.gather(-1, where.unsqueeze(-2).expand(-1, where.shape[-1], -1))
         errors = values - draws.gather(-1, where) - noise.sqrt() * torch.randn_like(values)
-        weights = torch.cholesky_solve(errors.unsqueeze(-1), cholesky(add_diagonal(among, noise)))
-        return draws + dot(across.mT, weights.squeeze(-1))
+        lower = cholesky(add_diagonal(among, noise))
+        weights = unwhiten_dual(whiten(errors.unsqueeze(-2), lower), lower)
+        return draws + dot(across.mT, weights.squeeze(-2))
 
 
 class LookaheadThompsonSampling(MaxPosteriorSampling):
@@ -72,6 +84,14 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
     this is `MaxPosteriorSampling` without the dense factor over the candidates.
 
     Models that the closed form does not cover, and batches of candidate sets, take BoTorch's path.
+
+    Args:
+        model: Ours, or a stock one that `from_model` accepts.
+        objective: Maps draws to the values to maximise.
+        posterior_transform: Such as `ScalarizedPosteriorTransform`; a weight of -1 minimises.
+        replacement: Whether a candidate may be picked twice.
+        depth: The observations on each path.
+        num_paths: How many paths to follow.
     """
 
     def __init__(
@@ -91,6 +111,7 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
     def forward(self, X: Tensor, num_samples: int = 1, observation_noise: bool = False) -> Tensor:
         """`num_samples x d` picks among `n x d` candidates."""
         self._mirror.refresh(self)
+        X = X if isinstance(X, Tensor) else as_inputs_of(self.model, X)
         states, transform = plain_states(self.model), self.posterior_transform
         is_plain = transform is None or type(transform) is ScalarizedPosteriorTransform
         if states is None or len(states) > 1 or not is_plain or X.dim() > 2:

@@ -11,8 +11,9 @@ from botorch.sampling.normal import NormalMCSampler
 from torch import Tensor
 
 from ..models import conversion
+from ..models.draws import standard_normal_draws
 from ..models.online_gp import OnlineVariationalGP
-from ..models.outputs import IndependentOutputs, standard_normal_draws
+from ..models.outputs import IndependentOutputs
 from ..models.predicting import Predictor
 from ..models.state import State
 from ..ovc.snapshot import Snapshot
@@ -73,6 +74,11 @@ def plain_states(model: Model) -> list[State] | None:
 
 def as_inputs_of(model: Model, X: Any) -> Tensor:
     return _listed(model)[0]._as_inputs(X)
+
+
+def as_pending(model: Model, X: Any) -> Tensor | None:
+    """Pending points as BoTorch wants them."""
+    return X if X is None or isinstance(X, Tensor) else as_inputs_of(model, X)
 
 
 def known_inputs(model: Model) -> Tensor:

@@ -50,6 +50,7 @@ class TrustRegion:
 
     @property
     def is_collapsed(self) -> bool:
+        """Whether the box has shrunk so far that the search should start afresh."""
         return self.length < self.min_length
 
     def update(self, X: ArrayLike, Y: ArrayLike) -> "TrustRegion":

@@ -28,7 +28,7 @@ from ..ovc.stream import EXACT_ROWS, Stream
 from ..ovc.summary import Basis, Summary
 from .memory import Archive, Memory
 from .module_prior import ModulePrior
-from .outputs import for_output
+from .slicing import for_output
 from .state import State, Tally
 
 if TYPE_CHECKING:

@@ -3,29 +3,27 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any, Self
 
+import gpytorch
 import numpy as np
 import torch
+from botorch.acquisition.objective import PosteriorTransform
 from botorch.models import ModelListGP
-from botorch.models.transforms.outcome import Bilog, Log, OutcomeTransform, Power
+from botorch.models.model import Model, ModelList
 from botorch.posteriors import GPyTorchPosterior, Posterior
 from botorch.sampling import ListSampler, MCSampler
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from gpytorch.likelihoods import MultitaskGaussianLikelihood
-from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
+from gpytorch.likelihoods import LikelihoodList
 from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.priors import Prior
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..likelihoods import PairwiseLikelihood
-from ..ovc.predictive import without_floor
+from ..ovc.predictive import IndependentNormals
 from ..ovc.rows import ArrayLike, as_tensor
 from ..progress import Progress
-from .defaults import default_likelihood
+from .draws import FixedDraws, standard_normal_draws
+from .slicing import for_output
 
 _MODULES = ("likelihood", "covar_module", "mean_module", "outcome_transform", "input_transform")
 
@@ -35,6 +33,15 @@ class IndependentOutputs(ModelListGP):
 
     Targets are `... x n x m`, with NaN wherever an output was not observed.
     """
+
+    def __init__(self, *models: Model) -> None:
+        # Not the base's constructor: reading each likelihood would make fantasies copy modules.
+        gpytorch.Module.__init__(self)
+        self.models: Any = nn.ModuleList(models)
+
+    @property
+    def likelihood(self) -> LikelihoodList:
+        return LikelihoodList(*(model.likelihood for model in self.models))
 
     def fit(self, **options: Any) -> Self:
         return self._change_each(lambda _, model: model.fit(**options))
@@ -79,9 +86,7 @@ class IndependentOutputs(ModelListGP):
     def condition_on_observations(
         self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike | None = None, **row_arguments: Any
     ) -> Self:
-        if isinstance(X, list) and isinstance(
-            X[0], Tensor
-        ):  # ModelListGP's form: inputs per output
+        if isinstance(X, list) and isinstance(X[0], Tensor):  # ModelListGP's inputs per output
             return super().condition_on_observations(
                 X, Y, **({} if noise is None else {"noise": noise})
             )
@@ -97,15 +102,26 @@ class IndependentOutputs(ModelListGP):
             draws = standard_normal_draws(
                 sampler, X.new_empty(*batch, X.shape[-2], 0), self.num_outputs
             )
-            sampler = ListSampler(*(_FixedDraws(z, len(batch)) for z in draws.unbind(-1)))
+            sampler = ListSampler(*(FixedDraws(z, len(batch)) for z in draws.unbind(-1)))
         return super().fantasize(X, sampler, *args, **kwargs)
 
-    def posterior(self, X: ArrayLike, *args: Any, **kwargs: Any) -> Posterior:
+    def posterior(
+        self,
+        X: ArrayLike,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
         x = X if isinstance(X, Tensor) else self.models[0]._as_inputs(X)
-        posterior = super().posterior(x, *args, **kwargs)
-        if type(posterior) is GPyTorchPosterior:
-            posterior.distribution = without_floor(posterior.distribution)
-        return posterior
+        posterior = ModelList.posterior(self, x, output_indices, observation_noise)
+        parts = posterior.posteriors
+        if len(parts) == 1:
+            (posterior,) = parts
+        elif all(type(part) is GPyTorchPosterior for part in parts):  # none is warped
+            posterior = GPyTorchPosterior(IndependentNormals.of([p.distribution for p in parts]))
+        if posterior_transform is None:
+            return posterior
+        return posterior_transform(posterior=posterior, X=x)
 
     def predict(self, X: ArrayLike) -> Tensor:
         return torch.cat(
@@ -130,7 +146,6 @@ class IndependentOutputs(ModelListGP):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with self._changing():
             super().load_state_dict(*args, **kwargs)
-            self.likelihood.likelihoods = nn.ModuleList(model.likelihood for model in self.models)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -212,45 +227,6 @@ def build(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Independe
     )
 
 
-def for_output(module: Any, i: int, count: int) -> Any:
-    """One output's own module: its entry in a list, its slice of a batched module, or a copy."""
-    if isinstance(module, list | tuple):
-        if len(module) != count:
-            raise ValueError(
-                f"Expected a module for each of {count} outputs, but got {len(module)}."
-            )
-        return (
-            module[i]
-            if all(other is not module[i] for other in module[:i])
-            else deepcopy(module[i])
-        )
-    if not isinstance(module, nn.Module):
-        return module
-    if isinstance(module, OutcomeTransform):
-        module = deepcopy(module)
-        if isinstance(module, Log | Power | Bilog) and module._outputs is not None:
-            applies, module._outputs = i in [j % count for j in module._outputs], None
-            return module if applies else None
-        return module.subset_output([i])
-    if isinstance(module, MultitaskGaussianLikelihood) and not module.rank:
-        likelihood, shared = default_likelihood(), module.noise if module.has_global_noise else 0.0
-        own = module.task_noises[i] if module.has_task_noise else 0.0
-        likelihood.noise = torch.as_tensor(shared + own).item()
-        return likelihood.requires_grad_(any(p.requires_grad for p in module.parameters()))
-    module = deepcopy(module)
-    for part in module.modules():
-        batch = getattr(part, "_batch_shape", getattr(part, "batch_shape", ()))
-        if isinstance(part, FixedGaussianNoise) and part.noise.dim() == 2:
-            part.noise = part.noise[i]
-        elif isinstance(part, HomoskedasticNoise) and part.raw_noise.dim() == 2:
-            part.raw_noise.data = part.raw_noise.data[i]
-        elif batch == (count,) and not isinstance(part, Prior):
-            for parameter in part.parameters(recurse=False):
-                parameter.data = parameter.data[i]
-            part.batch_shape = torch.Size()
-    return module
-
-
 def absorb_batches(model: Any, batches: Iterable[Sequence[ArrayLike]], progress: bool) -> None:
     """Update a model with each batch, showing progress if that takes long."""
     try:
@@ -261,29 +237,3 @@ def absorb_batches(model: Any, batches: Iterable[Sequence[ArrayLike]], progress:
         for i, batch in enumerate(batches):
             model.update(*batch)
             report(None, total and (i + 1) / total)
-
-
-def standard_normal_draws(sampler: MCSampler, x: Tensor, num_outputs: int = 1) -> Tensor:
-    """The `S x q x m` draws that a normal sampler uses for a posterior at `... x q x d` points."""
-    size, shape = x.shape[-2], (*sampler.sample_shape, *[1] * (x.dim() - 2), x.shape[-2])
-    if not size:
-        return x.new_empty(sampler.sample_shape.numel(), 0, num_outputs)
-    shape = shape if num_outputs == 1 else (*shape, num_outputs)
-    if sampler.base_samples is None or sampler.base_samples.shape != shape:
-        zeros = x.new_zeros(shape[1:])
-        identity = DiagLinearOperator(x.new_ones(*shape[1 : x.dim() - 1], size * num_outputs))
-        kind = MultivariateNormal if num_outputs == 1 else MultitaskMultivariateNormal
-        sampler(GPyTorchPosterior(kind(zeros, identity)))
-    return sampler.base_samples.to(x).view(shape[0], size, num_outputs)
-
-
-class _FixedDraws(MCSampler):
-    def __init__(self, draws: Tensor, batch_dims: int) -> None:
-        super().__init__(draws.shape[:1], seed=0)
-        self.draws = draws.view(len(draws), *[1] * batch_dims, -1)
-
-    def forward(self, posterior: Posterior) -> Tensor:
-        draws = self.draws.to(posterior.dtype).expand(
-            self.sample_shape + posterior.base_sample_shape
-        )
-        return posterior.rsample_from_base_samples(self.sample_shape, draws)

@@ -96,6 +96,8 @@ class _Module:
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         if b.dim() == 2 and a.dim() > 2 and not self.batched:
             return self(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+        if a.dim() == 2 and b.dim() > 2 and not self.batched:
+            return self(b, a).mT
         a, b = expand_batches(a.to(self.dtype), b.to(self.dtype))
         return to_dense(self.kernel.forward(a, b)).to(torch.float64) * self.scale
 

@@ -1,11 +1,14 @@
 """A `Prediction` as a GPyTorch distribution."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import (
+    BlockDiagLinearOperator,
+    CatLinearOperator,
     DenseLinearOperator,
     DiagLinearOperator,
     LinearOperator,
@@ -15,11 +18,28 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .linalg import add_diagonal, cholesky
+from .linalg import add_diagonal, cholesky, dot
 from .process import Prediction
+
+Normal = TypeVar("Normal", bound=MultivariateNormal)
 
 LARGEST_DENSE = 256
 """Covariances over more points than this stay lazy, so that their diagonal is cheap."""
+
+
+def _deferred(kind: type[Normal], loc: Tensor, **fields: Any) -> Normal:
+    """A distribution whose `_covar` is left to a property."""
+    normal = object.__new__(kind)
+    normal.__dict__.update(
+        loc=loc,
+        _islazy=True,
+        _validate_args=False,
+        _batch_shape=loc.shape[:-1],
+        _event_shape=loc.shape[-1:],
+        _MultivariateNormal__unbroadcasted_scale_tril=None,
+        **fields,
+    )
+    return normal
 
 
 class PredictiveNormal(MultivariateNormal):
@@ -46,19 +66,10 @@ class PredictiveNormal(MultivariateNormal):
         if batch_shape or (noise is not None and noise.dim() > 1):
             noise_shape = () if noise is None else noise.shape
             mean = mean.expand(torch.broadcast_shapes(mean.shape, (*batch_shape, 1), noise_shape))
-        self = cls.__new__(cls)
-        self.__dict__.update(
-            loc=mean,
-            _islazy=True,
-            _validate_args=False,
-            _batch_shape=mean.shape[:-1],
-            _event_shape=mean.shape[-1:],
-            _MultivariateNormal__unbroadcasted_scale_tril=None,
-            _prediction=prediction,
-            _noise=noise,
-            _grad_enabled=torch.is_grad_enabled(),
+        grad_enabled = torch.is_grad_enabled()
+        return _deferred(
+            cls, mean, _prediction=prediction, _noise=noise, _grad_enabled=grad_enabled
         )
-        return self
 
     @cached_property
     def variance(self) -> Tensor:
@@ -70,16 +81,35 @@ class PredictiveNormal(MultivariateNormal):
                 variance = variance + self._noise
             return variance.to(self.loc.dtype).expand(self.loc.shape)
 
+    def rsample(
+        self, sample_shape: tuple[int, ...] = (), base_samples: Tensor | None = None
+    ) -> Tensor:
+        size = self.loc.shape[-1]
+        if self._prediction is None or size > LARGEST_DENSE:
+            return super().rsample(torch.Size(sample_shape), base_samples)
+        if base_samples is None:
+            base_samples = self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
+        # Fantasies share one factor, and a batch of candidates usually shares its draws.
+        shape = (*base_samples.shape[: base_samples.dim() - self.loc.dim()], *self.loc.shape)
+        z = base_samples[tuple(slice(None if step else 1) for step in base_samples.stride()[:-1])]
+        lower = cholesky(self._dense).to(self.loc.dtype)
+        return (self.loc + dot(lower, z.to(lower))).expand(shape).contiguous()
+
+    @cached_property
+    def _dense(self) -> Tensor:
+        assert self._prediction is not None
+        with torch.set_grad_enabled(self._grad_enabled):
+            dense = self._prediction.covariance()
+            return dense if self._noise is None else add_diagonal(dense, self._noise)
+
     @cached_property
     def _covar(self) -> LinearOperator:
         assert self._prediction is not None
         size = self.loc.shape[-1]
         with torch.set_grad_enabled(self._grad_enabled):
             if size <= LARGEST_DENSE:
-                dense = self._prediction.covariance()
-                dense = dense if self._noise is None else add_diagonal(dense, self._noise)
                 covariance = _DenseCovariance(
-                    dense.to(self.loc.dtype).expand(*self.loc.shape, size)
+                    self._dense.to(self.loc.dtype).expand(*self.loc.shape, size)
                 )
             else:
                 covariance = _LazyCovariance(
@@ -111,14 +141,51 @@ class _FloorlessMultitaskNormal(MultitaskMultivariateNormal, _FloorlessNormal):
     pass
 
 
+class IndependentNormals(_FloorlessMultitaskNormal):
+    """Independent outputs, whose block-diagonal covariance is built only when asked for."""
+
+    _parts: Sequence[MultivariateNormal] = ()  # empty in copies that GPyTorch builds
+
+    @classmethod
+    def of(cls, parts: Sequence[MultivariateNormal]) -> "IndependentNormals":
+        means = torch.stack(torch.broadcast_tensors(*(part.loc for part in parts)), dim=-2)
+        layout = {"_output_shape": means.mT.shape, "_interleaved": False}
+        return _deferred(cls, means.flatten(-2), _parts=parts, **layout)
+
+    @property
+    def variance(self) -> Tensor:
+        if not self._parts:
+            return super().variance
+        return torch.stack(torch.broadcast_tensors(*(part.variance for part in self._parts)), -1)
+
+    def rsample(
+        self, sample_shape: tuple[int, ...] = (), base_samples: Tensor | None = None
+    ) -> Tensor:
+        if base_samples is None or {part.batch_shape for part in self._parts} != {self.batch_shape}:
+            return super().rsample(torch.Size(sample_shape), base_samples)
+        # GPyTorch reads the last two dimensions as if they were m x n.
+        draws = base_samples.reshape(*base_samples.shape[:-2], len(self._parts), -1).unbind(-2)
+        pairs = zip(self._parts, draws, strict=True)
+        return torch.stack([part.rsample(sample_shape, z) for part, z in pairs], dim=-1)
+
+    @cached_property
+    def _covar(self) -> LinearOperator:
+        blocks = [p.lazy_covariance_matrix.expand(*self.batch_shape, -1, -1) for p in self._parts]
+        if blocks[0].shape[-1] <= LARGEST_DENSE:
+            stacked = _DenseCovariance(torch.stack([block.to_dense() for block in blocks], dim=-3))
+        else:
+            stacked = CatLinearOperator(
+                *(block.unsqueeze(-3) for block in blocks), dim=-3, output_device=self.loc.device
+            )
+        return BlockDiagLinearOperator(stacked)
+
+
 def without_floor(normal: MultivariateNormal) -> MultivariateNormal:
     """The same distribution, without GPyTorch's absolute floor on variances."""
     if type(normal) is MultitaskMultivariateNormal:
         covariance = normal.lazy_covariance_matrix
         return _FloorlessMultitaskNormal(normal.mean, covariance, interleaved=normal._interleaved)
-    if type(normal) is MultivariateNormal:
-        return _FloorlessNormal(normal.mean, normal.lazy_covariance_matrix)
-    return normal
+    return _FloorlessNormal(normal.mean, normal.lazy_covariance_matrix)
 
 
 class _Covariance(LinearOperator):

@@ -139,6 +139,7 @@ class Prediction:
 
     def __init__(self, process: Process, points: Points) -> None:
         self.process, self.points = process, points
+        self._links: list[Tensor] = []
         self._crosses: list[Tensor] | None = None
         self._factors: list[tuple[Tensor, Tensor | None]] | None = None
 
@@ -165,6 +166,8 @@ class Prediction:
         if (mean := self._in_chunks(Prediction.mean)) is not None:
             return mean
         mean = self.points.mean
+        if not self.process.stages and self.points.features.requires_grad:
+            mean = mean + 0 * self.points.features.sum(-1)  # an optimiser needs some gradient
         for stage, cross in zip(self.process.stages, self.crosses, strict=True):
             mean = mean + dot(cross, stage.weights)
         return mean
@@ -207,12 +210,12 @@ class Prediction:
 
     def links(self, count: int | None = None) -> tuple[Tensor, ...]:
         """s_j(x) Ω_j for the first `count` stages."""
-        links = []
-        for stage, (A, B) in zip(self.process.stages[:count], self.factors(), strict=False):
+        links, stages = self._links, self.process.stages[:count]
+        for stage, (A, B) in list(zip(stages, self.factors(), strict=False))[len(links) :]:
             if stage.root is not None and B is not None:
                 A = A - inner(B, stage.root)
             links.append(unwhiten_dual(A, stage.lower))
-        return tuple(links)
+        return tuple(links[:count])
 
     def relate(self, points: Points) -> tuple[Tensor, Tensor]:
         """The mean at n′ other points, and their `n′ x n` covariance with these, in O(n′ n M)."""
