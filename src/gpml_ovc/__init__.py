@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .acquisition.active_learning import qOnlineIntegratedVariance as qOnlineIntegratedVariance
     from .acquisition.knowledge_gradient import qOnlineKnowledgeGradient as qOnlineKnowledgeGradient
     from .acquisition.lookahead import qOnlineLookahead as qOnlineLookahead
+    from .acquisition.maximizing import maximize as maximize
     from .acquisition.thompson import LookaheadThompsonSampling as LookaheadThompsonSampling
     from .acquisition.trust_region import TrustRegion as TrustRegion
     from .gpml.inducing import InducingTasks as InducingTasks
@@ -31,6 +32,7 @@ _MODULES = {
     "qOnlineIntegratedVariance": ".acquisition.active_learning",
     "qOnlineLookahead": ".acquisition.lookahead",
     "LookaheadThompsonSampling": ".acquisition.thompson",
+    "maximize": ".acquisition.maximizing",
     "TrustRegion": ".acquisition.trust_region",
     "LevelSetLookahead": ".acquisition.active_learning",
     "BinomialLikelihood": ".likelihoods",

@@ -11,7 +11,7 @@ import torch
 from botorch.models.model import Model
 from torch import Tensor
 
-from .tools import known_inputs
+from .tools import categorical_columns, known_inputs
 
 MAX_COMBINATIONS = 256
 
@@ -32,7 +32,7 @@ class Categories:
     ) -> "Categories | None":
         """None if there are no categorical columns. `rank` scores `n x d` points."""
         if cat_dims is None:
-            cat_dims = getattr(getattr(model, "models", [model])[0], "cat_dims", ())
+            cat_dims = categorical_columns(model)
         if not cat_dims:
             return None
         known = known_inputs(model).double()

@@ -19,13 +19,20 @@ from torch import Tensor
 from ..models.state import State
 from ..ovc.linalg import squared_norms, whiten
 from ..ovc.observer import two_point
-from ..ovc.prior import Points
 from ..ovc.process import Prediction
 from ..ovc.rows import ArrayLike, Rows
 from . import pools
 from .categories import Categories
 from .constraints import constrained_objective
-from .tools import Mirror, as_inputs_of, as_pending, draws_by_output, is_normal, plain_states
+from .tools import (
+    Mirror,
+    as_inputs_of,
+    as_pending,
+    draws_by_output,
+    in_batches,
+    is_normal,
+    plain_states,
+)
 
 
 def _unchanged(X: Tensor) -> Tensor:
@@ -102,9 +109,9 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
             project,
             expand,
         )
-        self._mirror = mirror
+        self._mirror, self._states = mirror, list[State]()
         self._categories = Categories.of(model, cat_dims, self._current_values)
-        if self._categories is not None and self._closed_form_states() is None:
+        if self._categories is not None and not self._has_closed_form():
             raise UnsupportedError(
                 "Expected a model and objective that the closed form covers, since only it "
                 "searches over categories. Drop any warping outcome transform, or pass "
@@ -113,18 +120,18 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
 
     def _current_values(self, x: Tensor) -> Tensor:
         """A quick ranking of `n x d` points, by the objective of the posterior mean."""
-        mean = self.model.posterior(
-            x.unsqueeze(-2), posterior_transform=self.posterior_transform
-        ).mean
-        return (
-            mean[..., 0] if self.objective is None else self.objective(mean, X=x.unsqueeze(-2))
-        )[:, 0]
+        x = self.project(x.unsqueeze(-2))
+        mean = self.model.posterior(x, posterior_transform=self.posterior_transform).mean
+        return (mean[..., 0] if self.objective is None else self.objective(mean, X=x))[:, 0]
 
     def forward(self, X: Tensor) -> Tensor:
         """The values of `b x (q + num_fantasies) x d` candidates and inner maximisers."""
-        self._mirror.refresh(self)
-        states = self._closed_form_states()
-        return super().forward(X) if states is None else self._closed_form(X, states)
+        if not self._has_closed_form():
+            return super().forward(X)
+        if X.dim() != 3 or (torch.is_tensor(self.current_value) and self.current_value.numel() > 1):
+            return self._closed_form(X)
+        choices = 1 if self._categories is None else 2 * len(self._categories.favourites)
+        return in_batches(self._closed_form, X, self._entries(choices * X.shape[-2], choices))
 
     def evaluate(self, X: Tensor, bounds: Tensor, **kwargs: object) -> Tensor:
         """The values of `b x q x d` candidates, with the inner maxima found by optimisation."""
@@ -149,35 +156,39 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
         return pools.select(state, x, self.model.train_inputs[0], weight, q)
 
     def _pool_problem(self, pool: ArrayLike) -> tuple[State, Tensor, float]:
-        self._mirror.refresh(self)
-        states = self._closed_form_states()
-        if (
-            states is None
-            or len(states) > 1
-            or self.objective is not None
-            or states[0].prior.is_pairwise
-        ):
+        is_single = self._has_closed_form() and len(self._states) == 1
+        if not is_single or self.objective is not None or self._states[0].prior.is_pairwise:
             raise UnsupportedError(
                 "Expected one unwarped output, no objective and at most a scalarising posterior "
                 "transform: a pool is scored exactly only then. Use optimize_acqf instead."
             )
-        (state,) = states
+        (state,) = self._states
         if self.X_pending is not None:
             state = pools.believe(state, self.model._as_inputs(self.X_pending))
         transform = self.posterior_transform
         weight = 1.0 if transform is None else transform.weights.item()
         return state, self.model._as_inputs(pool), weight
 
-    def _closed_form_states(self) -> list[State] | None:
+    def _has_closed_form(self) -> bool:
+        """Whether the closed form applies. If it does, `_states` is brought up to date."""
+        self._mirror.refresh(self)
         transform = self.posterior_transform
         is_plain = transform is None or (
             type(transform) is ScalarizedPosteriorTransform and self.objective is None
         )
         samplers = [self.sampler] + [self.inner_sampler] * (self.objective is not None)
-        return plain_states(self.model) if is_plain and all(map(is_normal, samplers)) else None
+        states = plain_states(self.model) if is_plain and all(map(is_normal, samplers)) else None
+        self._states = states or []
+        return bool(states) and not any(state.prior.multiplies_queries for state in self._states)
+
+    def _entries(self, points: int, choices: int) -> int:
+        """The size of the largest tensors for one batch, whose fantasies each have `choices`."""
+        anchors = max(len(s.basis) + len(s.stream.recent) for s in self._states)
+        samples = 1 if self.objective is None else self.inner_sampler.sample_shape.numel()
+        return points * anchors + samples * self.num_fantasies * choices * len(self._states)
 
     @t_batch_mode_transform()
-    def _closed_form(self, X: Tensor, states: list[State]) -> Tensor:
+    def _closed_form(self, X: Tensor) -> Tensor:
         count = self.num_fantasies
         if count > X.shape[-2]:
             raise ValueError(
@@ -185,54 +196,58 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
                 f"{X.shape[-2]} points. Use optimize_acqf, or `evaluate` for candidates alone."
             )
         x, maximisers = as_inputs_of(self.model, X).split([X.shape[-2] - count, count], dim=-2)
+        if self._categories is None:
+            values = self._choice_values(x, maximisers.unsqueeze(-2), X.dtype).squeeze(-1)
+        else:
+            values = self._choice_values(x, self._categories.spread(maximisers), X.dtype).amax(-1)
+        return self._average(X[..., :-count, :], values)
+
+    def _choice_values(
+        self, x: Tensor, choices: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The `... x S x C` values of `... x (S or 1) x C x d` choices, after observing at x."""
+        dtype, x, choices, states = dtype or x.dtype, x.double(), choices.double(), self._states
         if self.X_pending is not None:
             x = torch.cat([x, match_batch_shape(self.X_pending.to(x), x)], dim=-2)
-        # Each fantasy chooses among `... x S x choices x d` points.
-        choices = (
-            maximisers.unsqueeze(-2)
-            if self._categories is None
-            else self._categories.spread(maximisers)
-        )
         choices, x = self.project(choices), self.expand(x)
-        points = [state.prior.embed_query(choices.flatten(-3, -2)) for state in states]
-        if any(each.mean.shape[-1] != choices.shape[-3:-1].numel() for each in points):
-            return super().forward(X)  # a one-to-many input transform
-
         futures = [state.anticipate(x) for state in states]
         draws = draws_by_output(self.sampler, [rows.x for _, rows in futures])
-        outputs = zip(states, futures, points, draws, strict=True)
+        outputs = zip(states, futures, draws, strict=True)
         means, variances = zip(
-            *(self._after(s, *future, at, z) for s, future, at, z in outputs), strict=True
+            *(self._after(state, *future, choices, z) for state, future, z in outputs), strict=True
         )
         if self.objective is not None:
-            values = self._expected_objective(means, variances, choices.to(X.dtype))
-        elif (transform := self.posterior_transform) is not None:
-            values = transform.offset + torch.stack(means, -1) @ transform.weights.to(x)
-        else:
-            values = means[0]
-        values = values.squeeze(-1) if self._categories is None else values.amax(-1)
+            return self._expected_objective(means, variances, choices.to(dtype))
+        if (transform := self.posterior_transform) is not None:
+            return transform.offset + torch.stack(means, -1) @ transform.weights.to(x)
+        return means[0]
+
+    def _average(self, X: Tensor, values: Tensor) -> Tensor:
+        """The acquisition value of candidates X, from the `... x S` values of their fantasies."""
         if self.current_value is not None:
-            values = values - torch.as_tensor(self.current_value).to(values).unsqueeze(-1)
-        if self.cost_aware_utility is not None:
-            deltas = values.movedim(-1, 0).to(X.dtype)
-            return self.cost_aware_utility(X[..., :-count, :], deltas, self.cost_sampler).mean(0)
-        return values.mean(-1).to(X.dtype)
+            current = torch.as_tensor(self.current_value, dtype=values.dtype, device=values.device)
+            values = values - current.unsqueeze(-1)
+        if self.cost_aware_utility is None:
+            return values.mean(-1).to(X.dtype)
+        deltas = values.movedim(-1, 0).to(X.dtype)
+        return self.cost_aware_utility(X, deltas, self.cost_sampler).mean(0)
 
     def _after(
-        self, state: State, candidates: Prediction, rows: Rows, choices: Points, draws: Tensor
+        self, state: State, candidates: Prediction, rows: Rows, choices: Tensor, draws: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """One output's `... x S x choices` fantasy means and, for an objective, variances."""
         lower, _ = candidates.noisy_root(state.prior.noise(rows))
-        mean, covariance = candidates.relate(choices)
+        points = state.prior.embed_query(choices.flatten(-3, -2))
+        mean, covariance = candidates.relate(points)
         if state.prior.has_labels:
             draws = draws.view(len(draws), *[1] * (rows.x.dim() - 2), -1)
             draws = two_point(draws, candidates.mean(), candidates.variance()).movedim(0, -2)
-        shape = (self.num_fantasies, -1)
+        shape = choices.shape[-3:-1]
         slopes = whiten(covariance, lower).unflatten(-2, shape)
         mean = mean.unflatten(-1, shape) + (slopes * draws.unsqueeze(-2)).sum(-1)
         if self.objective is None:
             return mean, None
-        variance = state.process.at(choices).variance().unflatten(-1, shape)
+        variance = state.process.at(points).variance().unflatten(-1, shape)
         return mean, torch.maximum(variance - squared_norms(slopes), 1e-12 * variance)
 
     def _expected_objective(
@@ -243,6 +258,7 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
             t.movedim(-3, 0)
             for t in (torch.stack(list(means), -1), torch.stack(list(variances), -1), choices)
         )
+        x = x.expand(len(mean), *x.shape[1:])
         draws = torch.stack(
             draws_by_output(self.inner_sampler, [x[..., :1, :]] * len(means)), dim=-1
         )

@@ -7,7 +7,7 @@ from botorch.acquisition import qKnowledgeGradient, qMultiStepLookahead, qSimple
 from botorch.models.model import Model
 from torch import Tensor
 
-from .tools import Mirror, as_pending
+from .tools import Mirror, as_pending, in_batches
 
 
 class qOnlineLookahead(qMultiStepLookahead):
@@ -58,7 +58,9 @@ class qOnlineLookahead(qMultiStepLookahead):
     def forward(self, X: Tensor) -> Tensor:
         """The values of `b x (q + auxiliary points) x d` trees."""
         self._mirror.refresh(self)
-        return super().forward(X)
+        if X.dim() != 3:
+            return super().forward(X)
+        return in_batches(super().forward, X, 512 * X.shape[-2])
 
 
 # `optimize_acqf` picks its initialiser by isinstance. The knowledge gradient's suits a tree too: it

@@ -1,5 +1,6 @@
 """What the closed-form acquisitions share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..models.online_gp import OnlineVariationalGP
 from ..models.outputs import IndependentOutputs
 from ..models.predicting import Predictor
 from ..models.state import State
+from ..ovc.linalg import chunk_size
 from ..ovc.snapshot import Snapshot
 
 
@@ -84,6 +86,21 @@ def as_pending(model: Model, X: Any) -> Tensor | None:
 def known_inputs(model: Model) -> Tensor:
     """The `train_inputs` of all outputs."""
     return torch.cat([member.train_inputs[0] for member in _listed(model)])
+
+
+def categorical_columns(model: Model) -> tuple[int, ...]:
+    return getattr(_listed(model)[0], "cat_dims", ())
+
+
+def in_batches(function: Callable[[Tensor], Tensor], X: Tensor, entries: int) -> Tensor:
+    """`function` on as many of the batches X at a time as fit, if each takes up `entries` numbers.
+
+    With gradients all go at once, since the graph would keep every part's tensors anyway.
+    """
+    size = max(2 * chunk_size(X) // max(entries, 1), 1)
+    if size >= len(X) or (X.requires_grad and torch.is_grad_enabled()):
+        return function(X)
+    return torch.cat([function(part) for part in X.split(size)])
 
 
 def is_normal(sampler: MCSampler) -> bool:

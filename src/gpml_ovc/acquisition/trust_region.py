@@ -7,7 +7,7 @@ from botorch.models.model import Model
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ..ovc.rows import ArrayLike, as_inputs, as_rows, observed
+from ..ovc.rows import ArrayLike, as_bounds, as_inputs, as_rows, observed
 
 
 class TrustRegion:
@@ -34,19 +34,11 @@ class TrustRegion:
         max_length: float = 1.6,
         successes_to_grow: int = 10,
     ) -> None:
-        self.bounds = as_inputs(bounds, "bounds", None, None)
-        if self.bounds.shape[:-1] != (2,) or not (self.bounds[0] < self.bounds[1]).all():
-            raise ValueError(
-                f"Expected 2 x d bounds, the lower first, but got {self.bounds.tolist()}."
-            )
+        box = as_bounds(bounds, None)
+        self.bounds, self._dtype = box.double(), box.dtype
         self.length, self.min_length, self.max_length = length, min_length, max_length
         self.successes_to_grow, self.successes, self.failures = successes_to_grow, 0, 0
         self.best_x, self.best_y = self.bounds.mean(0), -math.inf
-        self._dtype = (
-            bounds.dtype
-            if isinstance(bounds, Tensor) and bounds.is_floating_point()
-            else torch.float64
-        )
 
     @property
     def is_collapsed(self) -> bool:
@@ -74,8 +66,9 @@ class TrustRegion:
     def box(self, model: Model | None = None) -> Tensor:
         """The `2 x d` bounds of the region, stretched along the model's long length-scales."""
         lower, upper = self.bounds
-        shape = _lengthscales(model, self.bounds) / (upper - lower)
-        half = self.length / 2 * (upper - lower) * shape / shape.log().mean().exp()
+        shape = (_lengthscales(model, self.bounds) / (upper - lower)).log()
+        shape = shape.where(lower < upper, torch.nan)  # equal bounds fix a column
+        half = self.length / 2 * (upper - lower) * (shape - shape.nanmean()).exp().nan_to_num(0)
         return (
             torch.stack([self.best_x - half, self.best_x + half])
             .clamp(lower, upper)

@@ -119,6 +119,12 @@ class ModulePrior(Prior):
         """`embed` for test points, which an input transform may treat differently from data."""
         return self._with_mean(x if self.input_transform is None else self.input_transform(x))
 
+    @property
+    def multiplies_queries(self) -> bool:
+        """Whether the input transform turns each test point into several."""
+        transform = self.input_transform
+        return transform is not None and transform.is_one_to_many
+
     def _with_mean(self, features: Tensor) -> Points:
         if self._constant is not None:
             return Points(features, self._constant.expand(features.shape[:-1]))

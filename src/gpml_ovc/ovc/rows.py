@@ -167,6 +167,15 @@ def as_inputs(
     return x
 
 
+def as_bounds(values: ArrayLike, device: torch.device | None) -> Tensor:
+    """A checked `2 x d` box. A floating-point tensor keeps its dtype."""
+    bounds = as_inputs(values, "bounds", None, device)
+    if bounds.shape[:-1] != (2,) or not (bounds[0] <= bounds[1]).all():
+        raise ValueError(f"Expected 2 x d bounds, the lower first, but got {bounds.tolist()}.")
+    is_float = isinstance(values, Tensor) and values.is_floating_point()
+    return bounds.to(values.dtype) if is_float else bounds
+
+
 def as_column(
     values: ArrayLike, name: str, x: Tensor, flat: bool = False, broadcast: bool = False
 ) -> Tensor:
