@@ -7,13 +7,12 @@ from botorch.acquisition import qKnowledgeGradient, qLogNoisyExpectedImprovement
 from botorch.acquisition.objective import ConstrainedMCObjective, GenericMCObjective
 from botorch.acquisition.utils import get_infeasible_cost
 from botorch.models import ModelListGP
-from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.test_functions import Hartmann
 
 from gpml_ovc import IndependentOutputs, LogPoissonLikelihood, qOnlineKnowledgeGradient
 
-from .loops import Learner, Refitter, compare, loop_options, unit_cube
+from .loops import Learner, Refitter, compare, decide, loop_options, unit_cube
 
 NOISE, STARTS, Q = 0.5, 10, 3
 OPTIMUM = 3.32237
@@ -68,11 +67,7 @@ def loop(is_counts, is_ours, acquisition, args, clock):
             function = acquisition(
                 (IndependentOutputs if is_ours else ModelListGP)(*models), x, fantasies
             )
-            inner = {"num_inner_restarts": restarts, "raw_inner_samples": raw}
-            options = {"maxiter": steps, **(inner if acquisition is not log_nei else {})}
-            new, _ = optimize_acqf(
-                function, bounds, Q, restarts, raw, options, retry_on_optimization_warning=False
-            )
+            new = decide(function, bounds, Q, restarts, raw, steps)
 
 
 def main():

@@ -14,13 +14,15 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from botorch.acquisition import qKnowledgeGradient
 from botorch.models import SingleTaskGP
+from botorch.optim import optimize_acqf
 from botorch.optim.fit import fit_gpytorch_mll_scipy
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from matplotlib.figure import Figure
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from gpml_ovc import OnlineVariationalGP
+from gpml_ovc import OnlineVariationalGP, maximize, qOnlineKnowledgeGradient
 
 from .common import Clock, options, show
 
@@ -114,10 +116,11 @@ def _plot(traces, title, score):
 
 
 class Learner:
-    """Our side of a loop: update each round, and refit when the data have grown by a quarter."""
+    """Our side of a loop: update each round, and refit when the data have grown by half."""
 
-    def __init__(self, **options):
-        self.options, self.gp, self.rows, self.fitted_on = options, None, 0, 0
+    def __init__(self, max_steps=100, **options):
+        self.max_steps, self.options = max_steps, options
+        self.gp, self.rows, self.fitted_on = None, 0, 0
 
     def observe(self, X, Y, Yvar=None):
         if self.gp is None:
@@ -125,8 +128,8 @@ class Learner:
         else:
             self.gp.update(X, Y, Yvar)
         self.rows += len(Y)
-        if self.rows >= 1.25 * self.fitted_on:
-            self.gp.fit(progress=False)
+        if self.rows >= 1.5 * self.fitted_on:
+            self.gp.fit(self.max_steps, progress=False)
             self.fitted_on = self.rows
         return self.gp
 
@@ -145,6 +148,18 @@ class Refitter:
         mll = ExactMarginalLogLikelihood(self.gp.likelihood, self.gp)
         fit_gpytorch_mll_scipy(mll.train(), options={"maxiter": self.max_steps})
         return self.gp.eval()
+
+
+def decide(function, bounds, q, restarts, raw, steps):
+    """Our KG goes to `maximize`, and every other acquisition to BoTorch's optimiser."""
+    if isinstance(function, qOnlineKnowledgeGradient):
+        return maximize(function, bounds, q, restarts, raw, steps)[0]
+    options = {"maxiter": steps}
+    if isinstance(function, qKnowledgeGradient):
+        options |= {"num_inner_restarts": restarts, "raw_inner_samples": raw}
+    return optimize_acqf(
+        function, bounds, q, restarts, raw, options, retry_on_optimization_warning=False
+    )[0]
 
 
 def unit_cube(width, device):

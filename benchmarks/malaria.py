@@ -5,14 +5,13 @@ from functools import partial
 import torch
 from botorch.acquisition import qNegIntegratedPosteriorVariance
 from botorch.models import SingleTaskGP
-from botorch.optim import optimize_acqf
 from gpytorch.kernels import MaternKernel, ScaleKernel
 from gpytorch.priors import GammaPrior
 
 from gpml_ovc import qOnlineIntegratedVariance
 
 from .common import read_csv, synthetic
-from .loops import Learner, Refitter, compare, loop_options, unit_cube
+from .loops import Learner, Refitter, compare, decide, loop_options, unit_cube
 
 STARTS, Q = 10, 6
 HALF_WINDOW = 100 / 24  # degrees: 200 cells across
@@ -58,9 +57,7 @@ def loop(is_ours, acquisition, args, clock):
             continue
         with clock:
             function = acquisition(gp, x[test[: args.points]])
-            new, _ = optimize_acqf(
-                function, bounds, Q, 4, raw, {"maxiter": steps}, retry_on_optimization_warning=False
-            )
+            new = decide(function, bounds, Q, 4, raw, steps)
         chosen = pool[torch.cdist(new, x[pool]).argmin(-1).unique()]
 
 

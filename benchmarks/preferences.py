@@ -6,13 +6,12 @@ from functools import partial
 import torch
 from botorch.acquisition.preference import qExpectedUtilityOfBestOption
 from botorch.models.pairwise_gp import PairwiseGP, PairwiseLaplaceMarginalLogLikelihood
-from botorch.optim import optimize_acqf
 from botorch.optim.fit import fit_gpytorch_mll_scipy
 from botorch.sampling import SobolQMCNormalSampler
 
 from gpml_ovc import PairwiseLikelihood, qOnlineKnowledgeGradient
 
-from .loops import Learner, compare, loop_options, unit_cube
+from .loops import Learner, compare, decide, loop_options, unit_cube
 
 D, STARTS, Q, NOISE = 10, 9, 3, 0.1
 
@@ -68,11 +67,7 @@ def loop(is_ours, acquisition, args, clock):
         verdicts = judge(new, pairs)
         with clock:
             function = acquisition(side.observe(new, verdicts))
-            inner = {"num_inner_restarts": 3, "raw_inner_samples": raw}
-            options = {"maxiter": steps, **(inner if acquisition is kg else {})}
-            new, _ = optimize_acqf(
-                function, bounds, Q, 3, raw, options, retry_on_optimization_warning=False
-            )
+            new = decide(function, bounds, Q, 3, raw, steps)
         pairs = torch.combinations(torch.arange(Q, device=args.device))
 
 

@@ -30,8 +30,8 @@ def turbo_gp(x, y):
 
 
 SIDES = {
-    "ours": (Learner, partial(LookaheadThompsonSampling, depth=0)),
-    "ours, look-ahead": (Learner, partial(LookaheadThompsonSampling, depth=4)),
+    "ours": (partial(Learner, 50), partial(LookaheadThompsonSampling, depth=0)),
+    "ours, look-ahead": (partial(Learner, 50), partial(LookaheadThompsonSampling, depth=4)),
     "exact": (partial(Refitter, turbo_gp, 50), MaxPosteriorSampling),
 }
 

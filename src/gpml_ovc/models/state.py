@@ -169,16 +169,18 @@ class State:
         capacity = settings.capacity(len(state.basis) or min(policy.budget, count))
         overflows = not hold_all and len(memory.rows) + count > capacity
         size = capacity if overflows else len(memory.rows) + count
-        is_due = is_review_due(memory.count, count, len(state.basis), settings.half_life)
-        held, change = stream.election(rows, count, policy, observer, is_due)
+        pace = memory.count, count, len(state.basis), settings.half_life
+        held, change = stream.election(rows, count, policy, observer, is_review_due(*pace))
         # Starting again from the archive wins back what each change of inducing points lost on the
         # rows held, revisits their sites, and spares a large batch from being absorbed twice.
-        has_moved = change is not None or not memory.is_archived_on(state.basis)
-        may_move = policy.move or len(state.basis) < policy.budget
-        afresh = overflows and (count > size or (may_move and has_moved))
-        if observer is not None:
-            is_full = overflows or memory.archive is not None
-            afresh |= is_due if is_full else 8 * count > len(memory.rows) > 0
+        if observer is None:
+            has_moved = change is not None or not memory.is_archived_on(state.basis)
+            may_move = policy.move or len(state.basis) < policy.budget
+            afresh = overflows and (count > size or (may_move and has_moved))
+        elif memory.archive is None:
+            afresh = overflows or 8 * count > len(memory.rows) > 0
+        else:
+            afresh = count > size or is_review_due(*pace, every=4)
         if afresh:
             basis = state.basis if change is None else state.basis.moved(*change)[0]
             memory, recent = memory.add(held[:count]).revisited(basis, held[count:], observer)

@@ -20,6 +20,8 @@ NUM_RECENT = 32
 EXACT_ROWS = 256
 """With an automatic size, the model is the exact GP up to this many rows."""
 LEAST_SIZE = 32
+NEGLIGIBLE = 1e-3
+"""If the variance left unexplained costs the bound fewer nats than this, no point is replaced."""
 
 Change = tuple[Tensor, Tensor]
 """The arguments of `Summary.moved`: the newcomers, and which points to keep."""
@@ -139,13 +141,16 @@ class Stream:
         return Stream.of(summary, self.recent.faded(factor), self.blank)
 
 
-def is_review_due(folded: int, count: int, size: int, half_life: float = math.inf) -> bool:
+def is_review_due(
+    folded: int, count: int, size: int, half_life: float = math.inf, every: int = 1
+) -> bool:
     """Whether `count` more rows, after `folded`, call for a review of `size` inducing points.
 
     One falls due whenever the rows that matter have grown by about a tenth, and at least once in
-    16 M rows. So its O(M³) cost is soon no more than that of absorbing the rows.
+    16 M rows. So its O(M³) cost is soon no more than that of absorbing the rows. With `every=4`,
+    only each fourth counts.
     """
-    period = 2 ** int(math.log2(max(min(folded / 8, half_life / 8, 16 * size), 1)))
+    period = every * 2 ** int(math.log2(max(min(folded / 8, half_life / 8, 16 * size), 1)))
     return (folded + count) // period > folded // period
 
 
@@ -166,6 +171,9 @@ def elect(summary: Summary, rows: Rows, policy: Policy) -> Change | None:
         whitened = whiten(covariance[size:, :size], basis.lower)
         unexplained = (block.diagonal() - squared_norms(whitened)).clamp_min(0)
         precision = total / len(rows) / floored_for_summary(noise, block.diagonal(), unexplained)
+        is_full = size >= policy.budget or policy.tolerance is not None
+        if is_full and policy.weights is None and precision @ unexplained < NEGLIGIBLE:
+            return None
         root = summary.moments.root
         weights = usage_weights(basis.lower, root, whitened, block, precision, policy.margin)
     if policy.weights is not None:
