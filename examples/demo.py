@@ -34,7 +34,7 @@ for rows in X[1000:].split(10):
     gp.update(rows, measure(rows))
 report("Streamed 4,000 more")
 
-for step in range(1, 9):
+for step in range(1, 13):
     acquisition = qOnlineKnowledgeGradient(gp, num_fantasies=32)
     batch, _ = optimize_acqf(acquisition, truth.bounds, q=3, num_restarts=4, raw_samples=128)
     gp.update(batch, measure(batch))

@@ -62,6 +62,7 @@ def test_every_example_has_a_test():
 
 
 def test_the_demo_approaches_the_optimum(monkeypatch, capsys):
+    torch.set_default_dtype(torch.float32)  # as under `make demo`; it changes the random draws
     run_example(monkeypatch, "demo.py")
     assert float(re.findall(r"worth (\S+)", capsys.readouterr().out)[-1]) > 3.7
 
