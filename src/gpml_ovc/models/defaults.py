@@ -190,6 +190,8 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
             continue
         unit = input_ranges(x, module) if prior.attribute == "lengthscale" else variance
         prior.loc.copy_((prior.unit_mode * unit).log())
+        if prior.attribute == "outputscale" and isinstance(modules.likelihood, PairwiseLikelihood):
+            prior.scale.fill_(3.0)  # a count of wins says nothing of how decisive they were
         value = (
             prior.loc.exp() if name.split(".")[0] in restart else getattr(module, prior.attribute)
         )
