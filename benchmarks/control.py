@@ -60,10 +60,10 @@ def loop(problem, side, has_tree, args, clock):
 def main():
     args = loop_options(
         __doc__,
-        seeds=5,
+        seeds=4,
         problems=(tuple(PROBLEMS), "which to run"),
-        evaluations=(350, "in all"),
-        per_leaf=(100, "the most evaluations before the tree is rebuilt"),
+        evaluations=(300, "in all"),
+        per_leaf=(90, "the most evaluations before the tree is rebuilt"),
     )
     for problem in args.problems:
         for has_tree in (False, True):
