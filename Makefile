@@ -3,13 +3,17 @@ DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test docs lint format
+.PHONY: demo test gpu docs lint format
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q --device $(DEVICE)
+
+# In the active environment, since .venv would take longer to build than this takes to run.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu --device cuda
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

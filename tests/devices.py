@@ -1,5 +1,6 @@
 """Checks of GPU behaviour that need no GPU."""
 
+import sys
 import traceback
 from collections import Counter
 from contextlib import contextmanager
@@ -32,13 +33,13 @@ TRANSFERS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu, torch.Te
 
 
 def _caller():
-    """The innermost line of the package on the stack, and whether torch alone lies below it."""
+    """The innermost line of the package on the stack, and whether it made the call itself."""
     is_direct = True
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         path = Path(frame.f_code.co_filename)
         if path.parent.name == "gpml_ovc" or path.parent.parent.name == "gpml_ovc":
             return f"{path.name}:{line}", is_direct
-        is_direct &= "torch" in path.parts or path == Path(__file__)
+        is_direct &= path == Path(__file__) or path.name in ("overrides.py", "_tensor.py")
     return "elsewhere", False
 
 

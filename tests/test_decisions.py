@@ -10,6 +10,7 @@ from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf, optimize_acqf_mixed
 from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.likelihoods import PoissonLikelihood
+from scipy.optimize import lsq_linear
 from torch.testing import assert_close
 
 from gpml_ovc import (
@@ -18,10 +19,12 @@ from gpml_ovc import (
     OnlineVariationalGP,
     Tasks,
     TrustRegion,
+    maximize,
     qOnlineIntegratedVariance,
     qOnlineKnowledgeGradient,
     qOnlineLookahead,
 )
+from gpml_ovc.acquisition.climbing import climb
 from gpml_ovc.acquisition.thompson import Field
 
 from . import reference
@@ -216,3 +219,86 @@ def test_optimisation_from_past_tasks(misleading):
             )
         regrets[name] = (values.max() - values[seen].max()).item()
     assert regrets["warm"] < (regrets["cold"] + 0.03 if misleading else min(0.01, regrets["cold"]))
+
+
+def test_climbing_finds_the_maxima_of_skewed_bowls_inside_and_outside_a_box():
+    bounds, root = (
+        torch.stack([0 * rand(4), 1000 + 0 * rand(4)]),
+        randn(4, 4) + 2 * torch.eye(4).to(rand(1)),
+    )
+    centres = 1000 * (2 * rand(6, 1, 4) - 0.5)
+    found, values = climb(
+        lambda x: -1e-9 * ((x - centres) @ root).square().sum((1, 2)),
+        1000 * rand(6, 1, 4),
+        bounds,
+        200,
+    )
+    A = root.mT.numpy(force=True)
+    for point, value, centre in zip(found, values, centres.numpy(force=True), strict=True):
+        expected = lsq_linear(A, A @ centre[0], (0, 1000), method="bvls")
+        assert_close(point[0].cpu(), torch.tensor(expected.x), atol=1.0, rtol=0)
+        assert value.item() == pytest.approx(-2e-9 * expected.cost, abs=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:Optimization failed")
+@pytest.mark.parametrize("constrained", [False, True])
+def test_maximize_does_as_well_as_botorchs_optimiser_on_kg(constrained):
+    x, y = data(20, 3)
+    gp = OnlineVariationalGP(x, torch.stack([y, x.sum(-1) - 1.2], -1) if constrained else y).fit()
+    kg = qOnlineKnowledgeGradient(gp, 16, constraints=[lambda Y: Y[..., 1]] * constrained)
+    candidates, value = maximize(kg, unit_box(3).tolist(), q=2, num_restarts=6, raw_samples=64)
+    assert candidates.shape == (2, 3)
+    assert ((candidates >= 0) & (candidates <= 1)).all()
+    assert value > optimize_acqf(kg, unit_box(3), 2, 6, 64, {"maxiter": 100})[1] - 2e-3
+
+
+def test_maximize_reaches_the_best_of_a_grid_and_keeps_a_fixed_column():
+    function = acq.UpperConfidenceBound(online_gp(*data(15)), 2.0)
+    bounds = unit_box()
+    bounds[:, 1] = 0.25
+    grid = bounds[0] + torch.linspace(0, 1, 2000).to(bounds)[:, None] * (bounds[1] - bounds[0])
+    candidate, value = maximize(function, bounds)
+    assert candidate[0, 1] == 0.25
+    assert_close(value, function(grid[:, None]).max().detach(), atol=1e-5, rtol=0)
+    assert_close(value, function(candidate[None])[0].detach())
+
+
+def test_kg_on_an_empty_model_and_with_arrays_gives_points():
+    gp = OnlineVariationalGP(rand(0, 2), rand(0))
+    kg = qOnlineKnowledgeGradient(gp, 4, X_pending=[[0.5, 0.5]])
+    assert maximize(kg, unit_box(), 2, 2, 8, max_steps=3)[0].isfinite().all()
+    assert LookaheadThompsonSampling(gp)(rand(9, 2).tolist(), 2).shape == (2, 2)
+
+
+def test_the_constrained_objective_has_botorchs_values():
+    x, y = data(20)
+    gp, constraints = OnlineVariationalGP(x, torch.stack([y, -y], -1)), [lambda Y: Y[..., 1]]
+    ours, samples = qOnlineKnowledgeGradient(gp, constraints=constraints).objective, randn(9, 3, 2)
+    theirs = acq.ConstrainedMCObjective(ours.objective, constraints, ours.infeasible_cost, ours.eta)
+    assert_close(ours(0.1 * samples), theirs(0.1 * samples))
+
+
+def test_constrained_kg_respects_a_skewed_constraint_in_raw_units():
+    x = torch.linspace(0, 1, 60).to(rand(1))[:, None]
+    gp = OnlineVariationalGP(x, torch.cat([x, (9 * x).exp()], -1), 1e-6).fit()
+    kg = qOnlineKnowledgeGradient(gp, 8, constraints=[lambda Y: Y[..., 1] - 2])
+    grid = torch.linspace(0, 1, 1000).to(x)[:, None, None]
+    best = grid[kg.objective(gp.posterior(grid).mean).argmax()]
+    assert 1.4 < (9 * best).exp() < 2
+
+
+def test_mixed_kg_evaluates_over_all_categories_and_notices_new_ones():
+    x = torch.cat([rand(40, 1), (torch.arange(40) % 3).to(rand(1))[:, None]], dim=-1)
+    y = torch.sin(6 * x[:, 0]) + 3 * (x[:, 1] == 1)
+    gp = OnlineVariationalGP(x, y, cat_dims=[1]).fit()
+    kg, bounds = qOnlineKnowledgeGradient(gp, 16), x.new_tensor([[0, 0], [1, 3]])
+    assert kg.evaluate(x[:1, None], bounds).item() == pytest.approx(4, abs=0.1)
+    gp.update(x * x.new_tensor([1, 0]) + x.new_tensor([0, 3]), torch.sin(6 * x[:, 0]) + 5)
+    assert kg.evaluate(x[:1, None], bounds).item() == pytest.approx(6, abs=0.15)
+
+
+def test_a_trust_region_grows_on_steady_gains_whatever_the_offset():
+    region = TrustRegion(unit_box())
+    for step in range(15):
+        region.update(rand(1, 2), [1000 + 0.1 * step])
+    assert region.length == 1.6

@@ -262,3 +262,13 @@ def test_threads_may_read_and_write_at_once():
         seen.append(gp.posterior(test).mean)
     assert torch.stack(seen).isfinite().all()
     assert_moments(gp.posterior(test), sgpr(gp, x, y, test, gp.likelihood.noise))
+
+
+def test_a_new_region_is_learnt_late_in_a_stream_even_from_one_row_in_many():
+    gp = OnlineVariationalGP(*data(500)).fit().update(*data(30_000))
+    for _ in range(100):
+        x = rand(32, 2)
+        x[1, 0] += 2.5
+        gp.update(x, signal(x) + 0.05 * randn(32))
+    probes = rand(200, 2) + x.new_tensor([2.5, 0])
+    assert (gp.predict(probes)[:, 0] - signal(probes)).square().mean().sqrt() < 0.15

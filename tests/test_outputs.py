@@ -12,6 +12,7 @@ from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.models import ModelListGP, SingleTaskGP
 from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.likelihoods import BernoulliLikelihood, MultitaskGaussianLikelihood
 from gpytorch.variational import IndependentMultitaskVariationalStrategy
 from torch.testing import assert_close
@@ -147,3 +148,13 @@ def test_a_gpytorch_model_with_independent_outputs_conditions_and_updates(shape)
         )
         for output, (mean, covariance) in ((fantasy(test), exact), (updated(test), sparse)):
             assert_close((output.mean[:, i], output.variance[:, i]), (mean, covariance.diagonal()))
+
+
+def test_joint_draws_have_the_moments_and_base_samples_of_a_stock_list():
+    x, y = data(30)
+    ours = OnlineVariationalGP(x, torch.stack([y, 3 * y.cos()], -1))
+    X, sampler = rand(4, 3, 2), SobolQMCNormalSampler(torch.Size([16]), seed=0)
+    posterior, expected = ours.posterior(X), ModelListGP(*ours.models).posterior(X)
+    assert_close(posterior.variance, expected.variance)
+    assert_close(posterior.distribution.covariance_matrix, expected.distribution.covariance_matrix)
+    assert_close(sampler(posterior), sampler(expected))

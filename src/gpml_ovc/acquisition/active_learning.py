@@ -30,7 +30,7 @@ class PoolLookahead(AcquisitionFunction):
         self._mirror = mirror
         self._cache: tuple[State, Prediction, Tensor, Tensor] | None = None
         self._state()
-        self.pool = as_inputs_of(self.model, pool).detach()
+        self.register_buffer("pool", as_inputs_of(self.model, pool).detach(), persistent=False)
         self.set_X_pending(as_pending(self.model, X_pending))
 
     @abstractmethod

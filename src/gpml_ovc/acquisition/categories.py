@@ -6,12 +6,16 @@ maximisers included. Left so, a candidate would be valued as if no other categor
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from botorch.models.model import Model
 from torch import Tensor
 
-from .tools import categorical_columns, known_inputs
+from ..models.construction import column_numbers
+from .tools import column_names_of, known_inputs
+
+CatDims = Sequence[int | str] | Mapping[Any, Sequence[float]]
 
 MAX_COMBINATIONS = 256
 
@@ -27,18 +31,17 @@ class Categories:
     def of(
         cls,
         model: Model,
-        cat_dims: Sequence[int] | Mapping[int, Sequence[float]] | None,
+        cat_dims: CatDims,
         rank: Callable[[Tensor], Tensor],
-    ) -> "Categories | None":
-        """None if there are no categorical columns. `rank` scores `n x d` points."""
-        if cat_dims is None:
-            cat_dims = categorical_columns(model)
-        if not cat_dims:
-            return None
-        known = known_inputs(model).double()
+    ) -> "Categories":
+        """`rank` scores `n x d` points."""
+        known, names = known_inputs(model), column_names_of(model)
+        columns = list(column_numbers(list(cat_dims), names))
         values = [
-            known.new_tensor(cat_dims[i]) if isinstance(cat_dims, Mapping) else known[:, i].unique()
-            for i in cat_dims
+            known.new_tensor(cat_dims[key])
+            if isinstance(cat_dims, Mapping)
+            else known[:, i].unique()
+            for key, i in zip(cat_dims, columns, strict=True)
         ]
         combinations = torch.cartesian_prod(*values).view(-1, len(values))
         if not 0 < len(combinations) <= MAX_COMBINATIONS or not len(known):
@@ -48,13 +51,12 @@ class Categories:
                 f"cat_dims={{column: values}}."
             )
         is_categorical = torch.zeros_like(known[0], dtype=torch.bool)
-        is_categorical[list(cat_dims)] = True
+        is_categorical[columns] = True
         trials = known.repeat(len(combinations), 1, 1)
-        trials[..., list(cat_dims)] = combinations.unsqueeze(1)
+        trials[..., columns] = combinations.unsqueeze(1)
         with torch.no_grad():
-            return cls(
-                is_categorical, torch.stack([points[rank(points).argmax()] for points in trials])
-            )
+            favourites = torch.stack([points[rank(points).argmax()] for points in trials])
+        return cls(is_categorical, favourites.double())
 
     def spread(self, maximisers: Tensor) -> Tensor:
         """`... x 2C x d` choices: each maximiser in every combination, and the favourites.

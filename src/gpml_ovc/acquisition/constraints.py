@@ -24,6 +24,12 @@ class _FeasibleValue(ConstrainedMCObjective):
         return gain - self.infeasible_cost
 
 
+def _softness(excesses: Tensor) -> Tensor:
+    """Small beside their spread and, if they are skewed, beside those nearest the boundary."""
+    spread, near = excesses.std(), excesses.abs().quantile(0.1)
+    return (near / 4).clamp(1e-6 * spread, 0.02 * spread)
+
+
 def constrained_objective(
     model: Model,
     objective: MCAcquisitionObjective | None,
@@ -42,7 +48,7 @@ def constrained_objective(
         offsets = x.new_tensor([-2.0, 0.0, 2.0]).view(3, 1, 1, 1)
         samples = posterior.mean + offsets * posterior.variance.sqrt()
         worst = value(samples, x.unsqueeze(-2)).min()
-        softness = torch.stack([0.02 * constraint(samples).std() for constraint in constraints])
+        softness = torch.stack([_softness(constraint(samples)) for constraint in constraints])
     return _FeasibleValue(
         value, list(constraints), infeasible_cost=-worst, eta=softness.clamp_min(1e-12)
     )

@@ -1,6 +1,6 @@
 """The knowledge gradient in closed form."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from botorch.acquisition.cost_aware import CostAwareUtility
@@ -22,12 +22,14 @@ from ..ovc.observer import two_point
 from ..ovc.process import Prediction
 from ..ovc.rows import ArrayLike, Rows
 from . import pools
-from .categories import Categories
+from .categories import CatDims, Categories
+from .climbing import climb
 from .constraints import constrained_objective
 from .tools import (
     Mirror,
     as_inputs_of,
     as_pending,
+    categorical_columns,
     draws_by_output,
     in_batches,
     is_normal,
@@ -82,7 +84,7 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
         X_pending: Tensor | None = None,
         current_value: Tensor | None = None,
         constraints: Sequence[Callable[[Tensor], Tensor]] | None = None,
-        cat_dims: Sequence[int] | Mapping[int, Sequence[float]] | None = None,
+        cat_dims: CatDims | None = None,
         cost_aware_utility: CostAwareUtility | None = None,
         project: Callable[[Tensor], Tensor] = _unchanged,
         expand: Callable[[Tensor], Tensor] = _unchanged,
@@ -110,8 +112,9 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
             expand,
         )
         self._mirror, self._states = mirror, list[State]()
-        self._categories = Categories.of(model, cat_dims, self._current_values)
-        if self._categories is not None and not self._has_closed_form():
+        self._cat_dims = categorical_columns(model) if cat_dims is None else cat_dims
+        self._categories: Categories | None = None
+        if self._cat_dims and not self._has_closed_form():
             raise UnsupportedError(
                 "Expected a model and objective that the closed form covers, since only it "
                 "searches over categories. Drop any warping outcome transform, or pass "
@@ -135,8 +138,23 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
 
     def evaluate(self, X: Tensor, bounds: Tensor, **kwargs: object) -> Tensor:
         """The values of `b x q x d` candidates, with the inner maxima found by optimisation."""
-        self._mirror.refresh(self)
-        return super().evaluate(X, bounds=bounds, **kwargs)
+        if not self._has_closed_form() or self._categories is None:
+            return super().evaluate(X, bounds=bounds, **kwargs)
+        x = X.detach().reshape(-1, *X.shape[-2:])
+        with torch.no_grad():
+            starts = self._first_choices(x, self._categories.favourites.to(x))
+        values = climb(lambda inner: self(torch.cat([x, inner], dim=-2)), starts, bounds, 100)[1]
+        return values.view(X.shape[:-2] or (1,))
+
+    def _shared_values(self, x: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+        """Each of `b x q x d` batches with some other points, and their `b x S x C` values."""
+        choices = torch.cat([x, others.expand(len(x), -1, -1)], dim=-2)
+        return choices, self._choice_values(x, choices.unsqueeze(-3))
+
+    def _first_choices(self, x: Tensor, others: Tensor) -> Tensor:
+        """`b x S x d` inner maximisers: each fantasy's best of the candidates and other points."""
+        choices, values = self._shared_values(x, others)
+        return choices.take_along_dim(values.argmax(-1, keepdim=True), dim=-2)
 
     def evaluate_pool(self, pool: ArrayLike) -> Tensor:
         """The exact expected gain from trying each of `n x d` candidates alone.
@@ -157,10 +175,13 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
 
     def _pool_problem(self, pool: ArrayLike) -> tuple[State, Tensor, float]:
         is_single = self._has_closed_form() and len(self._states) == 1
-        if not is_single or self.objective is not None or self._states[0].prior.is_pairwise:
+        is_plain = self.objective is None and self.cost_aware_utility is None
+        is_plain &= self.project is self.expand is _unchanged
+        if not (is_single and is_plain) or self._states[0].prior.is_pairwise:
             raise UnsupportedError(
-                "Expected one unwarped output, no objective and at most a scalarising posterior "
-                "transform: a pool is scored exactly only then. Use optimize_acqf instead."
+                "Expected one unwarped output, one fidelity, no objective and at most a "
+                "scalarising posterior transform: a pool is scored exactly only then. Use "
+                "optimize_acqf instead."
             )
         (state,) = self._states
         if self.X_pending is not None:
@@ -178,7 +199,9 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
         )
         samplers = [self.sampler] + [self.inner_sampler] * (self.objective is not None)
         states = plain_states(self.model) if is_plain and all(map(is_normal, samplers)) else None
-        self._states = states or []
+        before, self._states = self._states, states or []
+        if states and self._cat_dims and list(map(id, before)) != list(map(id, states)):
+            self._categories = Categories.of(self.model, self._cat_dims, self._current_values)
         return bool(states) and not any(state.prior.multiplies_queries for state in self._states)
 
     def _entries(self, points: int, choices: int) -> int:

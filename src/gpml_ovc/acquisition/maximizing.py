@@ -6,10 +6,10 @@ from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from botorch.utils.sampling import draw_sobol_samples
 from torch import Tensor
 
-from ..ovc.rows import ArrayLike, as_bounds
+from ..ovc.rows import ArrayLike, as_bounds, by_name
 from .climbing import climb
 from .knowledge_gradient import qOnlineKnowledgeGradient
-from .tools import categorical_columns, in_batches, known_inputs
+from .tools import categorical_columns, column_names_of, in_batches, known_inputs
 
 
 def maximize(
@@ -39,13 +39,15 @@ def maximize(
             f"Expected q ≥ 1 and raw_samples ≥ num_restarts ≥ 1, but got {q}, {raw_samples} and "
             f"{num_restarts}."
         )
-    if categorical_columns(acq_function.model) or getattr(acq_function, "_categories", None):
+    model = getattr(acq_function, "model", None)  # a wrapper may have none
+    if getattr(acq_function, "_cat_dims", categorical_columns(model)):
         raise ValueError(
             "Expected continuous inputs, but the model has cat_dims, between whose codes a "
             "gradient would wander. Use botorch.optim.optimize_acqf_mixed."
         )
-    device = next(acq_function.model.parameters(), torch.as_tensor(0.0, device="cpu")).device
-    box, size = as_bounds(bounds, device), q
+    like = next(acq_function.parameters(), None)
+    box, size = as_bounds(by_name(bounds, column_names_of(model)), getattr(like, "device", None)), q
+    box = box if isinstance(bounds, Tensor) or like is None else box.to(like)
     if isinstance(acq_function, OneShotAcquisitionFunction):
         size = acq_function.get_augmented_q_batch_size(q)
     with torch.no_grad():
@@ -84,12 +86,8 @@ def _kg_starts(
     near = raw[: raw_samples // 8]
     near.copy_((favourites[0] + 0.4 * (near - box.mean(0))).clamp(*box))
 
-    def choices(x: Tensor) -> Tensor:
-        return torch.cat([x, favourites.expand(len(x), -1, -1)], dim=-2)
-
     def worth(x: Tensor) -> Tensor:
-        return kg._average(x, kg._choice_values(x, choices(x).unsqueeze(-3)).amax(-1))
+        return kg._average(x, kg._shared_values(x, favourites)[1].amax(-1))
 
     x = raw[_best(in_batches(worth, raw, kg._entries(q + 3, q + 3)), num_restarts)]
-    chosen = kg._choice_values(x, choices(x).unsqueeze(-3)).argmax(-1, keepdim=True)
-    return torch.cat([x, choices(x).take_along_dim(chosen, dim=-2)], dim=-2)
+    return torch.cat([x, kg._first_choices(x, favourites)], dim=-2)

@@ -131,7 +131,7 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
         draws = Field.of(state, x).draw(num_samples)
         if observation_noise:
             draws = draws + _noise(state, x).sqrt() * torch.randn_like(draws)
-        return self.maximize_samples(X, self._outcomes(draws).to(X.dtype), num_samples)
+        return self.maximize_samples(X, self._outcomes(draws).to(X), num_samples)
 
     def _outcomes(self, draws: Tensor) -> Tensor:
         transform = self.posterior_transform

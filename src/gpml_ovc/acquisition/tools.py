@@ -92,6 +92,10 @@ def categorical_columns(model: Model) -> tuple[int, ...]:
     return getattr(_listed(model)[0], "cat_dims", ())
 
 
+def column_names_of(model: Model) -> tuple[str, ...]:
+    return getattr(_listed(model)[0], "_columns", ())
+
+
 def in_batches(function: Callable[[Tensor], Tensor], X: Tensor, entries: int) -> Tensor:
     """`function` on as many of the batches X at a time as fit, if each takes up `entries` numbers.
 

@@ -7,7 +7,7 @@ from botorch.models.model import Model
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ..ovc.rows import ArrayLike, as_bounds, as_inputs, as_rows, observed
+from ..ovc.rows import ArrayLike, as_bounds, as_inputs, as_rows, by_name, column_names, observed
 
 
 class TrustRegion:
@@ -39,6 +39,7 @@ class TrustRegion:
         self.length, self.min_length, self.max_length = length, min_length, max_length
         self.successes_to_grow, self.successes, self.failures = successes_to_grow, 0, 0
         self.best_x, self.best_y = self.bounds.mean(0), -math.inf
+        self._worst_y, self._columns = math.inf, column_names(bounds)
 
     @property
     def is_collapsed(self) -> bool:
@@ -47,13 +48,18 @@ class TrustRegion:
 
     def update(self, X: ArrayLike, Y: ArrayLike) -> "TrustRegion":
         """Take in a batch of results. A NaN counts as a failure, and the first batch as neither."""
-        x = as_inputs(X, "X", self.bounds.shape[-1], self.bounds.device)
+        if not self._columns and hasattr(X, "columns"):
+            self._columns = column_names(X)
+        x = as_inputs(by_name(X, self._columns), "X", self.bounds.shape[-1], self.bounds.device)
         rows, before = observed(as_rows(x, Y, None, ("Y", "Yvar"))).detach(), self.best_y
+        if len(rows):
+            self._worst_y = min(self._worst_y, rows.y.min().item())
         if len(rows) and rows.y.max() > before:
             self.best_x, self.best_y = rows.x[rows.y.argmax()], rows.y.max().item()
         if math.isinf(before):
             return self
-        if self.best_y > before + 1e-3 * abs(before):
+        # TuRBO's margin is a share of |best|, which a large offset in the targets would inflate.
+        if self.best_y > before + 1e-3 * min(abs(before), before - self._worst_y):
             self.successes, self.failures = self.successes + 1, 0
         else:
             self.successes, self.failures = 0, self.failures + len(x)

@@ -32,7 +32,8 @@ class StatefulModule(nn.Module):
     _like: Tensor  # 0 x d; carries the model's width, dtype and device
     _lock: "threading.RLock"
     _columns: tuple[str, ...]  # their names, if the inputs came as a data frame
-    _first_state: Callable[[], State | None] | None = None  # the constructor's, held weakly
+    _target: str | None = None  # its column's name, if it is one output of a data frame
+    _rows_given: int  # to the constructor; 0 once saved data have replaced them
 
     def _current(self) -> State:
         """The state under the hyperparameters as they are now."""
@@ -166,14 +167,15 @@ class StatefulModule(nn.Module):
             "version": like.new_tensor(storage.FORMAT_VERSION, dtype=torch.long),
             "like": like.clone(),
             "signature": storage.as_bytes("\n".join(state.prior.modules.signature()), like),
-            "columns": storage.as_bytes(json.dumps(self._columns), like),
+            "columns": storage.as_bytes(json.dumps([self._target, *self._columns]), like),
             "settings": like.new_tensor(self._settings.numbers(), dtype=torch.float64),
             **{name: tensor.detach().clone() for name, tensor in storage.pack(state).items()},
         }
 
     def _unpack(self, tensors: Mapping[str, Tensor]) -> None:
         self._settings = self._settings.with_numbers(tensors["settings"].tolist())
-        self._columns = tuple(json.loads(storage.as_text(tensors["columns"])))
+        self._target, *columns = json.loads(storage.as_text(tensors["columns"]))
+        self._columns = tuple(columns)
         self._restore({name: tensor.clone() for name, tensor in tensors.items()})
 
     def _save_to_state_dict(
@@ -203,18 +205,16 @@ class StatefulModule(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _was_rebuilt_on_more_than(self, saved: Mapping[str, Tensor]) -> bool:
-        """Whether the constructor has just been given the saved model's rows, and more."""
-        if self._first_state is None or self._first_state() is not self._state:
-            return False
-        ours = self._state.held_rows().x
-        theirs = torch.cat([saved["memory.x"].flatten(), saved["recent.x"].flatten()]).to(ours)
-        is_longer = len(theirs) < ours.numel() and "archive.c" not in saved
-        return is_longer and torch.equal(ours.flatten()[: len(theirs)], theirs)
+        """Whether the constructor got the saved model's rows and more, and none came since."""
+        state = self._state
+        is_as_built = state.tally.seen == self._rows_given and not state.conditioned
+        return is_as_built and storage.is_extended_by(saved, state.held_rows().x)
 
     @staticmethod
     def _after_load(module: "StatefulModule", _: object) -> None:
         if saved := vars(module).pop("_loading"):
             module._unpack(saved)
+            module._rows_given = 0
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False, **_: Any
@@ -234,7 +234,7 @@ class StatefulModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         contents = {**vars(self), "_packed_state": self._packed(), "_modules": self._modules}
-        unsaved = ("_state", "_snapshot", "_trainable", "_lock", "_first_state")
+        unsaved = ("_state", "_snapshot", "_trainable", "_lock")
         return {name: value for name, value in contents.items() if name not in unsaved}
 
     def __setstate__(self, contents: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from botorch.exceptions.errors import UnsupportedError
 from botorch.models import ModelListGP, SingleTaskGP, SingleTaskVariationalGP
+from botorch.models.kernels import CategoricalKernel
 from botorch.models.model import Model
 from gpytorch.kernels import GridInterpolationKernel, InducingPointKernel
 from gpytorch.likelihoods import (
@@ -112,6 +113,9 @@ def convert(cls: type[Online], model: Model, options: dict[str, Any]) -> Online:
             "input_transform": getattr(model, "input_transform", None),
         }
     )
+    categorical = (k for k in inner.covar_module.modules() if isinstance(k, CategoricalKernel))
+    columns = (k.active_dims.tolist() for k in categorical if k.active_dims is not None)
+    options.setdefault("cat_dims", next(columns, None))
     x, budget = _raw_inputs(model), options.pop("inducing_points", None)
     if is_exact:
         budget = max(len(x), EXACT_ROWS) if budget is None else budget

@@ -2,8 +2,8 @@
 
 import math
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -150,7 +150,7 @@ class OnlineVariationalGP(Predictor, ScaledModule):
         self.register_load_state_dict_post_hook(StatefulModule._after_load)
         self.eval()
         self._start(x, train_Y, train_Yvar, row_arguments, start)
-        self._first_state = weakref.ref(self._state)
+        self._rows_given = self._state.tally.seen
 
     @classmethod
     def from_model(cls, model: Model, **options: Any) -> Self:
@@ -257,9 +257,11 @@ class OnlineVariationalGP(Predictor, ScaledModule):
         with self._changing() as state:
             points = state.basis.inputs
             empty = State.empty(state.prior, points[:0] if self._settings.policy.move else points)
+            tally = Tally(removed=state.tally.removed + state.tally.seen)
             if state.prior.needs_noise:  # future rows are expected to be as noisy as past ones
-                empty = replace(empty, tally=Tally(with_noise=1, total_noise=state.usual_noise()))
-            self._state, self._settings = empty, replace(self._settings, scaled_on=0)
+                tally = replace(tally, with_noise=1, total_noise=state.usual_noise())
+            self._state = replace(empty, tally=tally)
+            self._settings = replace(self._settings, scaled_on=0)
         return self
 
     @detached
@@ -273,6 +275,8 @@ class OnlineVariationalGP(Predictor, ScaledModule):
                 f"Expected another single-output OnlineVariationalGP, but got "
                 f"{type(other).__name__}."
             )
+        if other._like.device != self._like.device:
+            other = deepcopy(other).to(self._like.device)
         theirs = other._current().settled(other._settings)
         with self._changing() as state:
             state = state.settled(self._settings)

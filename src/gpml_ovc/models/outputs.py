@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from ..likelihoods import PairwiseLikelihood
 from ..ovc.predictive import IndependentNormals
-from ..ovc.rows import ArrayLike, as_tensor
+from ..ovc.rows import ArrayLike, as_tensor, by_name, column_names
 from ..progress import Progress
 from .draws import FixedDraws, standard_normal_draws
 from .slicing import for_output
@@ -95,7 +95,8 @@ class IndependentOutputs(ModelListGP):
             *(m.condition_on_observations(X, y, s, **more) for m, (y, s, more) in arguments)
         )
 
-    def fantasize(self, X: Tensor, sampler: MCSampler, *args: Any, **kwargs: Any) -> Self:
+    def fantasize(self, X: ArrayLike, sampler: MCSampler, *args: Any, **kwargs: Any) -> Self:
+        X = X if isinstance(X, Tensor) else self.models[0]._as_inputs(X)
         # A plain list would give every output the same draws, as if they were perfectly correlated.
         if not isinstance(sampler, ListSampler) and X.shape[-2]:
             batch = torch.broadcast_shapes(X.shape[:-2], self.batch_shape)
@@ -163,6 +164,11 @@ class IndependentOutputs(ModelListGP):
     def _by_output(
         self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike | None, row_arguments: dict[str, Any]
     ) -> list[tuple[Any, Any, dict[str, Any]]]:
+        names = tuple(model._target for model in self.models if model._target)
+        Y, noise = (
+            by_name(Y, names),
+            by_name(noise, names * (set(column_names(noise)) == set(names))),
+        )
         observers = [model._state.prior.observer for model in self.models]
         return _split(Y, noise, row_arguments, [getattr(o, "likelihood", None) for o in observers])
 
@@ -219,12 +225,13 @@ def build(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Independe
         targets, given.get("train_Yvar"), row_arguments, [m.get("likelihood") for m in modules]
     )
     shared = {name: value for name, value in given.items() if name != "self"}
-    return IndependentOutputs(
-        *(
-            cls(**{**shared, **own, "train_Y": y, "train_Yvar": noise}, **more)
-            for own, (y, noise, more) in zip(modules, columns, strict=True)
-        )
-    )
+    models = [
+        cls(**{**shared, **own, "train_Y": y, "train_Yvar": noise}, **more)
+        for own, (y, noise, more) in zip(modules, columns, strict=True)
+    ]
+    for model, name in zip(models, column_names(targets), strict=False):
+        model._target = name
+    return IndependentOutputs(*models)
 
 
 def absorb_batches(model: Any, batches: Iterable[Sequence[ArrayLike]], progress: bool) -> None:

@@ -27,6 +27,7 @@ def refit(
     report: Callable[[float], None],
 ) -> tuple[Modules, Tensor | None] | None:
     """Learnt modules and inducing points, or None if the present ones predict better."""
+    _move_priors(modules)
     policy, held = settings.policy, state.held_rows()
     is_used = _worth_fitting(held)
     rows = replace(held[is_used], weight=None)
@@ -67,6 +68,14 @@ def refit(
         return log_predictive(trial, replace(held[is_test], weight=None)).mean().item()
 
     return max([None, *candidates], key=score)
+
+
+def _move_priors(modules: Modules) -> None:
+    """GPyTorch's `.to` moves the buffers of a prior such as `LogNormalPrior`, but not its base."""
+    for prior in modules.modules():
+        if hasattr(prior, "base_dist"):
+            for name, buffer in list(prior.named_buffers(recurse=False)):
+                setattr(prior, name, buffer)  # which passes it on
 
 
 def _worth_fitting(rows: Rows) -> Tensor:

@@ -29,6 +29,7 @@ class Tally:
     skipped: int = 0
     with_noise: int = 0  # rows that came with their own noise variance
     total_noise: float = 0.0
+    removed: int = 0  # rows taken back, or dropped by a reset
 
     @classmethod
     def of(cls, rows: Rows, skipped: int = 0) -> "Tally":
@@ -221,7 +222,9 @@ class State:
             self,
             stream=stream,
             memory=memory,
-            tally=self.tally + -Tally.of(self.held_rows()[~kept]),
+            tally=self.tally
+            + -Tally.of(self.held_rows()[~kept])
+            + Tally(removed=int((~kept).sum())),
         )
 
     def with_noise(self, noise: Tensor) -> "State":

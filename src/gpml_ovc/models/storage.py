@@ -50,6 +50,15 @@ def check_signature(saved: list[str], ours: list[str]) -> None:
         )
 
 
+def is_extended_by(saved: Mapping[str, Tensor], x: Tensor) -> bool:
+    """Whether a saved model had only ever absorbed rows, and inputs `x` are those and more."""
+    if "archive.c" in saved or "conditioned.0.x" in saved or saved["counts"][-1]:
+        return False
+    parts = [saved[name].to(x) for name in ("memory.x", "recent.x") if len(saved[name])]
+    is_shorter = sum(map(len, parts)) < len(x)
+    return is_shorter and len(torch.cat([x, *parts]).unique(dim=0)) == len(x.unique(dim=0))
+
+
 def pack(state: State) -> dict[str, Tensor]:
     """All that `unpack` needs besides the prior. Factors of the kernel are left to recompute."""
     stream, memory, like = state.stream, state.memory, state.basis.inputs
@@ -79,7 +88,7 @@ def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
     """The state that `pack` described, on the prior's device."""
     device = prior.scale.device
     tensors = {name: tensor.to(device, torch.float64) for name, tensor in tensors.items()}
-    blank, count, seen, skipped, with_noise, total_noise = tensors["counts"].tolist()
+    blank, count, seen, skipped, with_noise, total_noise, removed = tensors["counts"].tolist()
     basis = Summary.of_nothing(prior, tensors["inducing_points"]).basis
     summary = Summary(basis, Moments(tensors["mean"], tensors["root"]))
     archive = None
@@ -95,6 +104,6 @@ def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
         prior,
         Stream.of(summary, Rows.from_named(tensors, "recent."), bool(blank)),
         Memory(held, tensors["memory.numbers"].long(), int(count), archive),
-        Tally(int(seen), int(skipped), int(with_noise), total_noise),
+        Tally(int(seen), int(skipped), int(with_noise), total_noise, int(removed)),
         Rows.sequence_from_named(tensors, "conditioned."),
     )

@@ -1,5 +1,6 @@
 """Observations, and the checks that turn a user's arrays into them."""
 
+import datetime
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+_TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 ArrayLike = Any
 """A tensor, a NumPy array, a data frame or series, a nested list or a number."""
@@ -116,15 +119,32 @@ def _as_array(values: ArrayLike, name: str) -> np.ndarray:
         columns = [_as_array(column, f"column {key!r} of {name}") for key, column in values.items()]
         return np.stack(columns, axis=-1)
     try:
-        raw = np.asarray(getattr(values, "values", values))
+        raw = np.asarray(values)
         if raw.dtype.kind in "mM":
-            return np.asarray((raw - raw.dtype.type(0, "s")) / np.timedelta64(1, "s"))
+            values = _in_seconds(raw)
+        elif raw.dtype == object and any(isinstance(entry, _TIMES) for entry in raw.flat):
+            values = np.frompyfunc(_entry_in_seconds, 1, 1)(raw)
         return np.array(values, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"Expected {name} to be a rectangular array of numbers or dates, but got a "
             f"{type(values).__name__} that does not convert ({error}). Encode text as numbers."
         ) from error
+
+
+def _in_seconds(times: Any) -> Any:
+    return (times - times.dtype.type(0, "s")) / np.timedelta64(1, "s")
+
+
+def _entry_in_seconds(entry: Any) -> Any:
+    if not isinstance(entry, _TIMES):
+        return entry
+    if entry != entry:  # not a time
+        return math.nan
+    if isinstance(entry, datetime.datetime) and entry.tzinfo is not None:
+        return entry.timestamp()
+    is_duration = isinstance(entry, datetime.timedelta | np.timedelta64)
+    return _in_seconds(np.timedelta64(entry) if is_duration else np.datetime64(entry))
 
 
 def column_names(values: ArrayLike) -> tuple[str, ...]:
@@ -139,7 +159,7 @@ def column_names(values: ArrayLike) -> tuple[str, ...]:
 def by_name(values: ArrayLike, names: tuple[str, ...]) -> ArrayLike:
     """A data frame or a row of one, cut to the named columns. Anything else is left as it is."""
     given = column_names(values) if names else ()
-    if not given or given == names or (values.ndim == 1 and len(names) == 1):
+    if not given or given == names or (values.ndim == len(names) == 1 and names[0] not in given):
         return values
     if missing := [name for name in names if name not in given]:
         raise ValueError(

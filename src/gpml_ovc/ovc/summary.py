@@ -44,12 +44,15 @@ class Basis:
         return squared_norms(whiten(eye_like(self.lower), self.lower)).reciprocal().median()
 
     def is_unfamiliar(self, rows: Rows) -> bool:
-        """Whether the rows lie further from the inducing points than those do from each other."""
+        """Whether the rows lie further from the inducing points than those do from each other.
+
+        Either on average, or one of them by far.
+        """
         rows = rows.unpaired(self.inputs.shape[-1])
-        points = self.prior.embed_data(rows.x[even_sample(len(rows), 16, rows.x.device)])
+        points = self.prior.embed_data(rows.x[even_sample(len(rows), 256, rows.x.device)])
         variance = self.prior.variance(points.features)
-        unexplained = variance - squared_norms(self.features(points))
-        return bool((unexplained - 1e-9 * variance).mean() > self.spacing)
+        gaps = (1 - 1e-9) * variance - squared_norms(self.features(points))
+        return bool(gaps.mean().maximum(gaps.max() / 8) > self.spacing)
 
     def regression(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """The rows as φ, y - μ, σ² and k - φᵀφ, a chunk at a time."""
