@@ -126,6 +126,7 @@ class Bare:
 
     def __init__(self, setup):
         self.kind, self.outputs, size = setup.kernel, setup.outputs, setup.size
+        self.is_gaussian = setup.likelihood == "Gaussian"
         self.network = DeepKernel(setup.d).network.to(setup.device).requires_grad_(False)
         self.points = self.embed(setup.inputs(size))
         self.identity = torch.eye(size, device=setup.device)
@@ -183,11 +184,26 @@ class Bare:
         """Few rows update a root of q(u). Many are summed, and then it is factored."""
         if len(x) < len(self.points):
             projected = self.whiten(self.cross(x)) @ self.precision
+            self.sites(projected[:, : len(x)])
             return torch.addmm(self.precision, self.precision @ projected.mT, projected)
         total = self.identity.clone()
         for features in map(self.whiten, map(self.cross, self.chunks(x))):
             total.addmm_(features.mT, features)
         return torch.linalg.cholesky(total)
 
+    def sites(self, root):
+        """Five natural-gradient steps, on rows whose covariance has this `n x r` root."""
+        if self.is_gaussian:
+            return
+        nodes = torch.linspace(-5, 5, 32, device=root.device)[:, None]
+        for _ in range(5):
+            lower = torch.linalg.cholesky(
+                root.mT @ root + torch.eye(root.shape[1], device=root.device)
+            )
+            spread = torch.linalg.solve_triangular(lower, root.mT, upper=False).norm(dim=0)
+            f = (nodes * spread).requires_grad_()
+            torch.autograd.grad(torch.special.log_ndtr(f).sum(), f)
+
     def factor(self):
-        return torch.linalg.cholesky(self.kernel(self.points, self.points) + self.identity)
+        lower = torch.linalg.cholesky(self.kernel(self.points, self.points) + self.identity)
+        return self.sites(lower)

@@ -1,58 +1,36 @@
 """A GPyTorch variational strategy that can condition on new data."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from typing import Any, Self
+from typing import Self
 
 import torch
-from gpytorch import settings
-from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import Likelihood, _OneDimensionalLikelihood
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import (
     DeltaVariationalDistribution,
     MeanFieldVariationalDistribution,
     NaturalVariationalDistribution,
-    VariationalStrategy,
     _VariationalDistribution,
-)
-from linear_operator.operators import (
-    AddedDiagLinearOperator,
-    LinearOperator,
-    TriangularLinearOperator,
 )
 from torch import Tensor
 
 from . import algebra, checkpoint, multitask, sites
+from .cached_strategy import Cache, CachedStrategy
 from .cloning import clone
-from .distribution import OVCVariationalDistribution, as_normal, read_moments, write_moments
-from .forward_prior import ForwardPrior, evaluating, gaussian_noise
-from .linalg import cholesky, dot, eye_like, lower_root
+from .distribution import OVCVariationalDistribution, write_moments
+from .forward_prior import evaluating, gaussian_noise
+from .linalg import dot
 from .observer import Observer
 from .pivoting import MARGIN
-from .predictive import PredictiveNormal
-from .prior import Points
 from .process import Process
-from .reuse import reuse
 from .rows import ArrayLike, Rows, as_inputs, as_rows, observed, require_unbatched
 from .snapshot import Snapshot, detached
 from .stream import NUM_RECENT, PivotWeights, Policy, Stream, is_review_due
-from .summary import Basis, Summary
+from .summary import Summary
 
 
-@dataclass(frozen=True)
-class _Cache:
-    """The float64 posterior, valid while the model matches the snapshot."""
-
-    snapshot: Snapshot
-    summary: Summary
-    process: Process  # the summary given the exact rows
-    blank: bool  # q(u) is still the prior
-    rows_alone: bool
-
-
-class OVCVariationalStrategy(VariationalStrategy):
+class OVCVariationalStrategy(CachedStrategy):
     """A drop-in for `VariationalStrategy` whose model can absorb data without retraining.
 
     Training is unchanged, and so are checkpoints. Afterwards `model.get_fantasy_model` conditions
@@ -98,9 +76,9 @@ class OVCVariationalStrategy(VariationalStrategy):
         move = learn_inducing_locations if move_inducing_points is None else move_inducing_points
         self._policy = Policy(size, move, pivot_margin, num_recent, pivot_weights, pivot_by_usage)
         self.site_method = site_method
-        self._exact_rows: tuple[Rows, ...] = ()
+        self._exact_rows = ()
         self._num_folded = 0  # paces the elections
-        self._cache: _Cache | None = None
+        self._cache = None
         # What a mean-field q(v) cannot hold after an update: the root of its correlation matrix.
         self.register_buffer("correlation_root", None)
         # What float32 natural parameters cannot: W and m, above the vector that was written.
@@ -119,41 +97,6 @@ class OVCVariationalStrategy(VariationalStrategy):
         """The paper's C = K_uv Σ⁻¹ K_vu, over all rows absorbed."""
         lower, sums = self._sums()
         return (lower @ sums.C @ lower.mT).to(self.inducing_points.dtype)
-
-    @property
-    def variational_distribution(self) -> torch.distributions.Distribution:
-        """The whitened q(v), with any exact rows projected onto it."""
-        if not self.training:
-            self._memoize_cache: dict[Any, Any] = {}
-        if self._exact_rows:
-            mean, root = self._with_exact_rows().moments
-        elif self.correlation_root is not None:
-            mean, root = self._read_moments()
-        else:
-            return super().variational_distribution
-        dtype = self.inducing_points.dtype
-        return as_normal(mean.to(dtype), (lower_root(root) if self._exact_rows else root).to(dtype))
-
-    def __call__(
-        self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any
-    ) -> MultivariateNormal:
-        if prior:
-            return super().__call__(x, prior=True, diag=diag, **kwargs)
-        if self._exact_rows and self.training and torch.is_grad_enabled():
-            self._fold_exact_rows()  # the ELBO must see all that the model knows in q(u)
-        if not self._exact_rows and (
-            self.training or kwargs or settings.trace_mode.on() or not self._current().rows_alone
-        ):
-            return super().__call__(x, diag=diag, **kwargs)
-        if kwargs:
-            raise TypeError(
-                f"Expected no extra arguments after conditioning, but got {sorted(kwargs)}: their "
-                "values at the new rows are unknown. Pass them to `forward` as input columns."
-            )
-        if self.training:
-            with evaluating(self.model):
-                return self._predict(x)
-        return self._predict(x)
 
     def get_fantasy_model(
         self,
@@ -220,71 +163,7 @@ class OVCVariationalStrategy(VariationalStrategy):
             self._commit(stream, summary_changed=True)
         return self
 
-    def _predict(self, x: Tensor) -> MultivariateNormal:
-        process = self._process()
-        return PredictiveNormal.of(process.at(process.prior.embed(x)), self.inducing_points.dtype)
-
-    def _process(self) -> Process:
-        """The posterior: cached, or with gradients on, rebuilt around the cached factors."""
-        cache = self._current()
-        process = cache.process
-        if torch.is_grad_enabled():
-            prior, basis = self._prior(), cache.summary.basis
-            tensors = (*basis.points, basis.lower, *cache.summary.moments)
-            parameters = [p for p in self.model.parameters() if p.requires_grad]
-            features, mean, lower, *moments = reuse(tensors, self._summary_tensors, parameters)
-            basis = Basis(prior, basis.inputs, Points(features, mean), lower)
-            summary = Summary(basis, algebra.Moments(*moments))
-            process = reduce(Process.condition, self._exact_rows, Process.of(summary))
-        return process
-
-    def _prior(self) -> ForwardPrior:
-        return ForwardPrior(self.model, self.inducing_points, self.jitter_val)
-
-    def _read_moments(self) -> algebra.Moments:
-        distribution, unrounded = self._variational_distribution, self.unrounded
-        if unrounded is not None and torch.equal(unrounded[-1], distribution.natural_vec):
-            return algebra.Moments(unrounded[-2].double(), unrounded[:-2].double())
-        mean, root = read_moments(distribution())
-        if self.correlation_root is not None:
-            root = root @ self.correlation_root.to(root)
-        return algebra.Moments(mean, root)
-
-    def _summary(self) -> Summary:
-        """The summary that the parameters describe now."""
-        basis = Basis.at(self._prior(), self.inducing_points.to(torch.float64, copy=True))
-        mean, root = self._read_moments()
-        if not self.variational_params_initialized:
-            return Summary(basis, algebra.Moments(torch.zeros_like(mean), eye_like(root)))
-        return Summary(basis, algebra.Moments(mean.clone(), root.clone()))
-
-    def _summary_tensors(self) -> tuple[Tensor, ...]:
-        with evaluating(self.model):
-            summary = self._summary()
-        return (*summary.basis.points, summary.basis.lower, *summary.moments)
-
-    def _current(self) -> _Cache:
-        cache = self._cache
-        if (
-            cache is None
-            or not cache.snapshot.matches(self.model)
-            or (cache.process.prior.nugget != self.jitter_val)
-        ):
-            cache = self._cache = self._build_cache()
-        return cache
-
-    @detached
-    def _build_cache(self) -> _Cache:
-        with evaluating(self.model):
-            if not self.updated_strategy:  # the stock call converts an unwhitened checkpoint
-                super().__call__(self.inducing_points)
-            summary = self._summary()
-            process = reduce(Process.condition, self._exact_rows, Process.of(summary))
-            rows_alone = self._prior().treats_rows_alone(self.inducing_points)
-        blank = not self.variational_params_initialized
-        return _Cache(Snapshot(self.model), summary, process, blank, rows_alone)
-
-    def _conditionable(self) -> _Cache:
+    def _conditionable(self) -> Cache:
         cache = self._current()
         if not cache.rows_alone:
             raise ValueError(
@@ -295,13 +174,13 @@ class OVCVariationalStrategy(VariationalStrategy):
         return cache
 
     @detached
-    def _adopt(self, cache: _Cache, inherited: tuple[Rows, ...], rows: Rows) -> None:
+    def _adopt(self, cache: Cache, inherited: tuple[Rows, ...], rows: Rows) -> None:
         """Become the fantasy of the strategy that we were copied from, reusing its factors."""
         prior = self._prior()
         summary = replace(cache.summary, basis=replace(cache.summary.basis, prior=prior))
         process = replace(cache.process, prior=prior).condition(rows)
         self._exact_rows = (*inherited, rows) if len(rows) else inherited
-        self._cache = _Cache(Snapshot(self.model), summary, process, cache.blank, True)
+        self._cache = Cache(Snapshot(self.model), summary, process, cache.blank, True)
 
     def _stream(self) -> tuple[Stream, Policy]:
         if isinstance(self._variational_distribution, DeltaVariationalDistribution):
@@ -370,12 +249,7 @@ class OVCVariationalStrategy(VariationalStrategy):
         kept = None if summary_changed or self._cache is None else self._cache.snapshot
         snapshot = kept or Snapshot(self.model)
         self._exact_rows = (stream.recent,) if len(stream.recent) else ()
-        self._cache = _Cache(snapshot, stream.summary, stream.process, stream.blank, True)
-
-    @detached
-    def _with_exact_rows(self) -> Summary:
-        with evaluating(self.model):
-            return reduce(Summary.absorb, self._exact_rows, self._current().summary)
+        self._cache = Cache(snapshot, stream.summary, stream.process, stream.blank, True)
 
     def _sums(self) -> tuple[Tensor, algebra.Sums]:
         summary = self._with_exact_rows()
@@ -403,28 +277,6 @@ class OVCVariationalStrategy(VariationalStrategy):
         return observed(
             replace(rows, noise=gaussian_noise(likelihood, rows, points, noise is not None))
         ), None
-
-    def _cholesky_factor(self, induc_induc_covar: LinearOperator) -> TriangularLinearOperator:
-        # Uncached, unlike the stock method. BoTorch's path sampler counts on that cache for jitter.
-        if not self.training and not isinstance(induc_induc_covar, AddedDiagLinearOperator):
-            induc_induc_covar = induc_induc_covar.add_jitter(self.jitter_val)
-        return TriangularLinearOperator(cholesky(induc_induc_covar.to_dense().to(torch.float64)))
-
-    def _clear_cache(self) -> None:
-        super()._clear_cache()
-        self._cache = None
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._exact_rows = tuple(
-            rows.map(lambda t: t.to(self.inducing_points.device)) for rows in self._exact_rows
-        )
-        self._memoize_cache = {}
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        exact_rows = tuple(rows.detach() for rows in self._exact_rows)
-        return {**self.__dict__, "_cache": None, "_memoize_cache": {}, "_exact_rows": exact_rows}
 
 
 multitask.extend_wrappers_of(OVCVariationalStrategy)
