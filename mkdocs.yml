@@ -15,6 +15,7 @@ nav:
   - decisions.md
   - likelihoods.md
   - few_shot.md
+  - gpu.md
   - troubleshooting.md
   - maths.md
   - benchmarks.md

@@ -10,7 +10,7 @@ from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 
-from gpml_ovc import OnlineVariationalGP, qOnlineKnowledgeGradient
+from gpml_ovc import OnlineVariationalGP, maximize, qOnlineKnowledgeGradient
 
 from .common import median_seconds, options, show, synthetic, timed
 
@@ -102,14 +102,18 @@ def whole_optimisation(size, fantasies, seed, args):
     torch.manual_seed(seed)
     exact, row = SingleTaskGP(*synthetic(size, D, args.device)), {"seed": seed}
     bounds = torch.tensor([[0.0] * D, [1.0] * D], device=args.device)
+    raw = 16 if args.quick else 256
     for name, kind in (("ours", qOnlineKnowledgeGradient), ("peer", qKnowledgeGradient)):
         torch.manual_seed(seed)
         row[f"{name}, s"], (_, value) = timed(
-            lambda kind=kind: optimize_acqf(
-                kind(exact, fantasies), bounds, 1, RESTARTS, 16 if args.quick else 256
-            )
+            lambda kind=kind: optimize_acqf(kind(exact, fantasies), bounds, 1, RESTARTS, raw)
         )
         row[f"{name}, value"] = value.item()
+    torch.manual_seed(seed)
+    row["maximize, s"], (_, value) = timed(
+        lambda: maximize(qOnlineKnowledgeGradient(exact, fantasies), bounds, 1, RESTARTS, raw)
+    )
+    row["maximize, value"] = value.item()
     return {**row, "speed-up": row["peer, s"] / row["ours, s"]}
 
 

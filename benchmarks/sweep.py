@@ -85,7 +85,8 @@ def condition(s, rows):
     x, y = s.data(rows)
     marginals(s.exact or s.ours, x[:1])
     functions = both(s, lambda m: lambda: marginals(m.condition_on_observations(x, y), x[:1]))
-    return *functions, each_output(s, lambda: s.bare.sites(s.bare.joint(x)[2]))
+    floor = each_output(s, lambda: (s.bare.sites(s.bare.joint(x)[2]), s.bare.marginals(x[:1])))
+    return *functions, floor
 
 
 def stream_of(s, rows):
