@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from ..models.defaults import Getter, add_log_normal_prior
 from ..models.online_gp import OnlineVariationalGP
 from ..models.outputs import IndependentOutputs
+from ..ovc.snapshot import detached
+from . import novelty
 from .meta import MetaModel
-from .prediction import learn_task
-from .residual import Hyperparameters
+from .residual import Hyperparameters, Outputs
 from .tasks import TaskBatch
 
 
@@ -56,10 +57,17 @@ class NetworkMean(Mean):
         return self.level + self.trust * self.scale * x[..., self.column]
 
 
+@detached
+def _learn_task(model: MetaModel, support: TaskBatch) -> tuple[Tensor, Hyperparameters, Outputs]:
+    weights, shifts = model.adapted(support)
+    seen = model.outputs(weights, support.x)
+    return weights, novelty.infer(model.residual_gp, shifts, seen, support), seen
+
+
 def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, Any]) -> Model:
     """See `GPML.adapt`."""
     scaling, like = model.inducing_tasks.scaling, model.inducing_tasks.pivots
-    weights, hyper, seen = learn_task(model, scaling(TaskBatch.of(x[None], y[None]), like.dtype))
+    weights, hyper, seen = _learn_task(model, scaling(TaskBatch.of(x[None], y[None]), like.dtype))
     width, num_targets = x.shape[-1], y.shape[-1]
     members = []
     for i, (level, scale) in enumerate(zip(scaling.y_mean, scaling.y_scale, strict=True)):

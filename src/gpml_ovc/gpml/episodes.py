@@ -44,16 +44,16 @@ class Protocol:
         shots = shots.where(typical, torch.randint_like(shots, max(least, 1)))
         shots = torch.minimum(shots, sizes - 1).unsqueeze(-1)
 
+        # With `earliest`, only the queries are drawn, from the rows after the support.
+        first = shots * self.earliest
         longest = int(sizes.max())
-        positions = torch.arange(longest, device=device)
-        keys = torch.rand(len(chosen), longest, device=device) + (positions >= sizes[:, None])
-        if self.earliest:
-            keys = keys - 1.0 * (positions < shots)
-        order = keys.topk(min(most + self.queries, longest), largest=False).indices
-        slots = positions[: min(most, longest - 1)]
-        support = tasks.gather(chosen, order[:, : len(slots)], slots < shots)
-        slots = shots + positions[: min(self.queries, longest - 1)]
-        picked = order.gather(1, slots.clamp_max(order.shape[1] - 1))
+        count = min(self.queries + most * (not self.earliest), longest)
+        order = first + _distinct_positions(sizes.unsqueeze(-1) - first, count)
+        slots = torch.arange(min(most, longest - 1), device=device)
+        picked = slots if self.earliest else order[:, : len(slots)]
+        support = tasks.gather(chosen, picked, slots < shots)
+        slots = shots + torch.arange(min(self.queries, longest - 1), device=device)
+        picked = order.gather(1, (slots - first).clamp_max(count - 1))
         return Episodes(support, tasks.gather(chosen, picked, slots < sizes[:, None]), typical)
 
     def batches(
@@ -62,7 +62,8 @@ class Protocol:
         """Endless batches of episodes. They are cut many at a time, which is much cheaper."""
         while True:
             tasks = source if isinstance(source, Tasks) else trainable(source.take(32 * size))
-            count = size * max(1, min(32, 2**22 // (size * int(tasks.sizes.max()))))
+            points = min(self.shots[1] + self.queries, int(tasks.sizes.max()))
+            count = size * max(1, min(32, 2**22 // (size * points * tasks.num_inputs)))
             rounds = [
                 torch.randperm(len(tasks), device=tasks.sizes.device)
                 for _ in range(count // len(tasks) + 1)
@@ -70,6 +71,21 @@ class Protocol:
             episodes = self.split(tasks, torch.cat(rounds)[:count], share_with_fewer)
             for start in range(0, count, size):
                 yield episodes.select(slice(start, start + size))
+
+
+def _distinct_positions(sizes: Tensor, count: int) -> Tensor:
+    """`T x count` random positions. In each row, the first `size` are distinct and below it.
+
+    Floyd's algorithm costs the same however long a task is.
+    """
+    slots = torch.arange(count, device=sizes.device)
+    tops = (sizes - count).clamp_min(0) + slots
+    draws, keys = torch.rand(2, *tops.shape, dtype=torch.float64, device=sizes.device)
+    picks = (draws * (tops + 1)).long().where(sizes > count, tops)
+    for j in range(1, count if (sizes > count).any() else 0):
+        is_taken = (picks[:, :j] == picks[:, j, None]).any(1)
+        picks[:, j] = tops[:, j].where(is_taken, picks[:, j])
+    return picks.gather(1, (keys + (slots >= sizes)).argsort(1))
 
 
 def trainable(tasks: Tasks) -> Tasks:

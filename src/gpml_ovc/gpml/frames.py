@@ -1,6 +1,7 @@
 """Turning data-frame columns into numbers, the same way at training and at prediction."""
 
 from collections.abc import Iterable, Sequence
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,6 +97,21 @@ def match_tasks(
         if task in frame and frame[task].nunique() > 1:
             require_columns(other, [task])
     return [(np.arange(len(support)), np.arange(len(query)))] if len(query) else []
+
+
+def interval_table(
+    mean: np.ndarray, deviation: np.ndarray, level: float, index: "pd.Index", targets: Sequence[str]
+) -> "pd.DataFrame":
+    """A table of `n x m` normal predictions, with a level of columns for several targets."""
+    import pandas as pd
+
+    margin = NormalDist().inv_cdf((1 + level) / 2) * deviation
+    columns = {"mean": mean, "std": deviation, "lower": mean - margin, "upper": mean + margin}
+    tables = {
+        target: pd.DataFrame({name: values[:, i] for name, values in columns.items()}, index)
+        for i, target in enumerate(targets)
+    }
+    return pd.concat(tables, axis=1) if len(tables) > 1 else tables.popitem()[1]
 
 
 def _has_text(names: Iterable[Any]) -> bool:

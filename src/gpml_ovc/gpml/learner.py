@@ -1,9 +1,8 @@
 """The few-shot learner."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -11,12 +10,12 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
 from ..ovc.rows import ArrayLike, as_inputs
-from . import episodes, frames, prediction, training
+from . import episodes, fitting, frames, prediction
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method
-from .network import TaskNetwork, default_network
 from .scaling import Scaling
 from .tasks import EndlessTasks, TaskBatch, Tasks, as_points
+from .training import Schedule
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +32,8 @@ class GPML(nn.Module):
 
     Args:
         network: Any module from `n x d` to `n x m`; it is copied. By default a small MLP.
-        num_inducing_tasks: With none, and no residual GP, this is MAML.
+        num_inducing_tasks: With none, and no residual GP, this is MAML. With the residual GP, a few
+            long past tasks get none, as they would be memorised.
         variant: "full" (equation 4), "lite" (equation 3) or "bayes" (sampled weights).
         inner_steps: Gradient steps on the support. By default 1, or none if the residual GP is
             there to adapt in closed form.
@@ -47,13 +47,14 @@ class GPML(nn.Module):
         task_weights: Names of the parameters or submodules that differ by task. By default all.
         hyperparameters: Whether the task GP's are "shared", per "layer" or per "weight".
         standardize: Whether the network sees standardised data. Under a custom loss, targets that
-            all lie in [0, 1] are taken for labels and left alone.
-        num_draws: Samples of the weights per training task in the "bayes" variant.
-        lengthscale: The task kernel's starting length-scale.
-        outputscale: Its starting signal variance.
+            all lie in [0, 1] are taken for labels and left alone. A few long tasks that differ
+            greatly in level or scale are each standardised, and a new task's units are inferred.
         noise: The starting noise variance of the inducing tasks' weights.
         spread: The starting deviation of their weights from the network's.
     """
+
+    _template: nn.Module | None
+    _loss: Loss | None
 
     def __init__(
         self,
@@ -70,9 +71,6 @@ class GPML(nn.Module):
         task_weights: Sequence[str] | None = None,
         hyperparameters: str = "shared",
         standardize: bool = True,
-        num_draws: int = 5,
-        lengthscale: float = 1.0,
-        outputscale: float = 0.01,
         noise: float = 0.0003,
         spread: float = 0.05,
     ) -> None:
@@ -87,23 +85,23 @@ class GPML(nn.Module):
                 f"but got {num_inducing_tasks}, {inner_steps} and {inner_lr}."
             )
         self.method = Method(
-            *(num_inducing_tasks, variant, inner_steps, inner_lr, learn_inner_lr, first_order),
-            residual,
-            *(task_weights, hyperparameters, standardize, num_draws),
-            *(lengthscale, outputscale, noise, spread),
+            num_inducing_tasks=num_inducing_tasks,
+            variant=variant,
+            inner_steps=inner_steps,
+            inner_lr=inner_lr,
+            learn_inner_lr=learn_inner_lr,
+            first_order=first_order,
+            residual=residual,
+            task_weights=task_weights,
+            hyperparameters=hyperparameters,
+            standardize=standardize,
+            noise=noise,
+            spread=spread,
         )
         vars(self).update(_template=network, _loss=loss)  # not submodules: they are never trained
         self.model: MetaModel | None = None
         self._encoding: frames.Encoding | None = None
         self._report: dict[str, Any] = {}
-
-    def _build(self, scaling: Scaling, num_rows: int = 0) -> MetaModel:
-        network = cast(nn.Module | None, self._template)
-        if network is None:
-            network = default_network(len(scaling.x_mean), len(scaling.y_mean), num_rows)
-        task_network = TaskNetwork(network, self.method.task_weights)
-        loss = cast(Callable[[Tensor, Tensor], Tensor] | None, self._loss)
-        return MetaModel(task_network, scaling, self.method, loss).eval()
 
     def fit(
         self,
@@ -157,63 +155,20 @@ class GPML(nn.Module):
         protocol = episodes.Protocol((int(least), int(most)), queries, support == "earliest")
         source = tasks if isinstance(tasks, Tasks | EndlessTasks) else Tasks.from_pairs(tasks)
         patience = patience if isinstance(source, Tasks) else None
-        schedule = training.Schedule(steps, max_seconds, lr, anneal, max_grad_norm, patience)
+        schedule = Schedule(
+            steps, max_seconds, batch_size, lr, anneal, max_grad_norm, patience, progress
+        )
         seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
         with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
             torch.manual_seed(seed)
-            self._fit(source, validation, protocol, schedule, batch_size, progress)
+            self.model, self._report = fitting.fit(
+                self._template, self.method, self._loss, source, validation, protocol, schedule
+            )
+        self._encoding = source.encoding if isinstance(source, Tasks) else None
         return self
 
-    def _fit(
-        self,
-        source: Tasks | EndlessTasks,
-        validation: Tasks | float,
-        protocol: episodes.Protocol,
-        schedule: training.Schedule,
-        batch_size: int,
-        progress: bool,
-    ) -> None:
-        given = source if isinstance(source, Tasks) else source.take(1024)
-        sample = held = episodes.trainable(given)
-        report = {"tasks": len(sample), "tasks_skipped": len(given) - len(sample)}
-        if isinstance(validation, Tasks):
-            held = episodes.trainable(validation).to(sample.x.device)
-        if isinstance(source, Tasks):
-            source, held = (
-                (sample, held)
-                if isinstance(validation, Tasks)
-                else episodes.hold_out(sample, validation)
-            )
-
-        is_label = self._loss is not None and not ((sample.y < 0) | (sample.y > 1)).any()
-        standardize = self.method.standardize
-        scaling = Scaling.of(sample, standardize, standardize and not is_label)
-        # Our own network is known to train as well in single precision, which is faster.
-        dtype = torch.float32 if self._template is None else sample.dtype
-        model = self._build(scaling, len(sample.x)).to(sample.x.device, dtype)
-        model.inducing_tasks.set_pivots(sample)
-
-        def scaled(batch: episodes.Episodes) -> episodes.Episodes:
-            return batch._replace(
-                support=scaling(batch.support, dtype), query=scaling(batch.query, dtype)
-            )
-
-        chosen = torch.arange(max(min(len(held), 1024), 256), device=sample.x.device) % len(held)
-        share = episodes.SHARE_WITH_FEWER * self.method.residual
-        batches = map(scaled, protocol.batches(source, batch_size, share))
-        outcome = training.train(
-            model, batches, scaled(protocol.split(held, chosen)), schedule, progress
-        )
-
-        def with_shots(count: int) -> episodes.Episodes:
-            return scaled(replace(protocol, shots=(count, count)).split(held, chosen))
-
-        training.calibrate(model, with_shots, protocol.shots[1], len(held))
-        self.model, self._encoding = model.to(sample.dtype), sample.encoding
-        self._report = {**report, "tasks_held_out": len(held), **outcome}
-
     def summary(self) -> dict[str, Any]:
-        """How many tasks were used, skipped and held out, and how training ended."""
+        """How many tasks were used, skipped and held out, the model's size, and how it ended."""
         return dict(self._report)
 
     @property
@@ -223,8 +178,11 @@ class GPML(nn.Module):
 
     def nearest_inducing_task(self, tasks: Tasks) -> tuple[Tensor, Tensor]:
         """For each task, the index of the nearest and their mean squared difference."""
-        if not self.method.num_inducing_tasks:
-            raise ValueError("Expected a learner with inducing tasks, but this one has none.")
+        if not len(self.inducing_tasks):
+            raise ValueError(
+                "Expected a learner with inducing tasks, but this one has none. With a few long "
+                "past tasks, only residual=False keeps them."
+            )
         distance, index = self.inducing_tasks.distances_to(tasks).min(dim=1)
         return index, distance
 
@@ -259,8 +217,6 @@ class GPML(nn.Module):
         If both frames have the task column, each task is predicted from its own support rows.
         With several targets, the columns have a level above for the target.
         """
-        import pandas as pd
-
         self._fitted()
         if (encoding := self._encoding) is None:
             raise ValueError(
@@ -276,15 +232,7 @@ class GPML(nn.Module):
             normal = self.predict(x[seen], y[seen], query_x[asked])
             for result, values in ((mean, normal.mean), (deviation, normal.stddev)):
                 result[asked] = values.numpy(force=True).reshape(len(asked), -1)
-        margin = NormalDist().inv_cdf((1 + level) / 2) * deviation
-        columns = {"mean": mean, "std": deviation, "lower": mean - margin, "upper": mean + margin}
-        tables = {
-            target: pd.DataFrame(
-                {name: values[:, i] for name, values in columns.items()}, query.index
-            )
-            for i, target in enumerate(encoding["targets"])
-        }
-        return pd.concat(tables, axis=1) if len(tables) > 1 else tables.popitem()[1]
+        return frames.interval_table(mean, deviation, level, query.index, encoding["targets"])
 
     def adapt(self, support_x: ArrayLike, support_y: ArrayLike, **options: Any) -> "Model":
         """An `OnlineVariationalGP` with the learnt prior for this task, holding its support.
@@ -342,8 +290,10 @@ class GPML(nn.Module):
                 )
             self.method, pivots = Method(**extra["method"]), state_dict[f"{stem}pivots"]
             scaling = Scaling(pivots.shape[-1], len(state_dict[f"{stem}scaling.y_mean"]))
+            count = len(state_dict[f"{stem}offsets"])
+            method = replace(self.method, num_inducing_tasks=count)
             with torch.random.fork_rng():
-                self.model = self._build(scaling).to(pivots)
+                self.model = MetaModel(self._template, scaling, method, self._loss).to(pivots)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

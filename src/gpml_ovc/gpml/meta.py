@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import torch
 from gpytorch.constraints import Positive
@@ -17,13 +17,21 @@ from torch.func import vmap
 from . import residual
 from .inducing import InducingTasks
 from .kernel import TaskKernel
-from .network import TaskNetwork
+from .network import TaskNetwork, default_network
+from .novelty import evidence_size
 from .residual import Outputs, ResidualGP
 from .scaling import Scaling
 from .strategy import InducingTaskStrategy
 from .tasks import TaskBatch
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+T = TypeVar("T")
+
+NUM_TRAINING_DRAWS = 5
+"""Samples of the weights per task in the "bayes" variant."""
+
+CHUNK_SIZE = 2**20
+"""About how many numbers a chunk of tasks holds at once."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +48,6 @@ class Method:
     task_weights: Sequence[str] | None
     hyperparameters: str
     standardize: bool
-    num_draws: int
-    lengthscale: float
-    outputscale: float
     noise: float
     spread: float
 
@@ -73,7 +78,7 @@ class Initialiser(ApproximateGP):
         self.covar_module = ScaleKernel(
             kernel, batch_shape=groups, outputscale_constraint=logarithmic()
         )
-        kernel.lengthscale, self.covar_module.outputscale = method.lengthscale, method.outputscale
+        kernel.lengthscale, self.covar_module.outputscale = 1.0, 0.01
 
     def forward(self, rows: Tensor) -> MultivariateNormal:
         covariance = DenseLinearOperator(self.covar_module.forward(rows, rows))
@@ -87,9 +92,18 @@ class MetaModel(nn.Module):
     layer: Tensor  # of each weight
 
     def __init__(
-        self, network: TaskNetwork, scaling: Scaling, method: Method, loss: Loss | None
+        self,
+        module: nn.Module | None,
+        scaling: Scaling,
+        method: Method,
+        loss: Loss | None,
+        num_rows: int = 0,
     ) -> None:
+        """With no `module`, the default network for `num_rows` observations."""
         super().__init__()
+        if module is None:
+            module = default_network(len(scaling.x_mean), len(scaling.y_mean), num_rows)
+        network = TaskNetwork(module, method.task_weights)
         self.method = method
         object.__setattr__(self, "loss", loss)
         self.inducing_tasks = InducingTasks(
@@ -104,17 +118,18 @@ class MetaModel(nn.Module):
         rates = torch.full((int(layer.max()) + 1,), method.inner_lr).log()
         self.log_inner_lr = nn.Parameter(rates, requires_grad=method.learn_inner_lr)
         self.residual_gp = ResidualGP(len(scaling.x_mean), len(scaling.y_mean))
+        self.eval()
 
     def initialise(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Starting weights, `T x P`, and `T x m x 3` shifts of the residual GP's log variances.
 
-        With `S x T x P` standard normal `draws`, the weights are `S x T x P` samples.
+        With `... x T x P` standard normal `draws`, the weights are samples of that shape.
         """
         mean, offsets = self.inducing_tasks.network.mean(), self.inducing_tasks.offsets
         count, _, num_targets = support.y.shape
         if not len(offsets) or not support.y.shape[1]:
             weights, shifts = mean.expand(count, -1), mean.new_zeros(count, num_targets, 3)
-            return (weights if draws is None else weights.expand(len(draws), -1, -1)), shifts
+            return (weights if draws is None else weights.expand(*draws.shape[:-2], -1, -1)), shifts
         strategy = self.initialiser.variational_strategy
         w, variance, _, _ = strategy.interpolate(support)
         shifts = w[:, 0] @ strategy._variational_distribution.variational_mean.mT
@@ -140,7 +155,7 @@ class MetaModel(nn.Module):
         losses = pointwise(values.flatten(0, 1), y.flatten(0, 1)).view(seen.shape)
         return losses.where(seen, 0.0).sum(1) / seen.sum(1).clamp_min(1)
 
-    def adapt(self, weights: Tensor, support: TaskBatch) -> Tensor:
+    def descend(self, weights: Tensor, support: TaskBatch) -> Tensor:
         """The weights after gradient steps on each task's own support."""
         if not self.method.inner_steps or not support.y.shape[1]:
             return weights
@@ -160,9 +175,22 @@ class MetaModel(nn.Module):
             weights = torch.addcmul(weights, gradient, rates, value=-1)
         return weights
 
+    def adapted(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`initialise`, and then `descend`."""
+        weights, shifts = self.initialise(support, draws)
+        return self.descend(weights, support), shifts
+
     def outputs(self, weights: Tensor, x: Tensor) -> Outputs:
         values, features = self.inducing_tasks.network(weights, x)
         return Outputs(x.double(), values.double(), features.double() / features.shape[-1] ** 0.5)
+
+    def run(
+        self, support: TaskBatch, x: Tensor, draws: Tensor | None = None
+    ) -> tuple[Outputs, Outputs, Tensor]:
+        """The adapted networks at the support and at x, and the shifts."""
+        weights, shifts = self.adapted(support, draws)
+        outputs = self.outputs(weights, torch.cat([support.x, x], dim=1))
+        return *outputs.split(support.x.shape[1]), shifts
 
     def sampled_values(self, support: TaskBatch, x: Tensor, draws: Tensor | None) -> Tensor:
         """The `S x T x n x m` outputs of the adapted networks, with no residual GP."""
@@ -171,40 +199,52 @@ class MetaModel(nn.Module):
         if draws is not None:
             support = TaskBatch(*(t.repeat(count, 1, 1) for t in support))
             weights, x = weights.flatten(0, 1), x.repeat(count, 1, 1)
-        return self.inducing_tasks.network(self.adapt(weights, support), x)[0].unflatten(
-            0, (count, -1)
-        )
+        values, _ = self.inducing_tasks.network(self.descend(weights, support), x)
+        return values.unflatten(0, (count, -1))
 
     def moments(
         self, support: TaskBatch, x: Tensor, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The `T x n x m` means and variances of the targets, for a task like the past ones."""
-        weights, shifts = self.initialise(support, draws)
-        weights = self.adapt(weights if draws is None else weights[0], support)
-        seen, query = self.outputs(weights, torch.cat([support.x, x], dim=1)).split(
-            support.x.shape[1]
-        )
+        seen, asked, shifts = self.run(support, x, draws)
         hyper = self.residual_gp(shifts)
-        process = residual.condition(hyper, seen, support.y.double(), support.mask)
-        prediction = residual.predict(process, hyper, query)
-        scale = self.residual_gp.task_scale(residual.misfit(process), support.mask.sum(1))
-        variance = (prediction.variance() + hyper.noise.unsqueeze(-1)) * scale.unsqueeze(-1)
-        return prediction.mean().mT, variance.mT
+        mean, variance, misfit = residual.marginals(hyper, seen, support, asked)
+        return mean, variance * self.residual_gp.task_scale(misfit, support.mask.sum(1))[:, None]
+
+    def in_chunks(self, function: Callable[..., T], support: TaskBatch, x: Tensor) -> T:
+        """`function(support, x)`, a few tasks at a time, so that memory stays bounded."""
+        network, (count, shots, num_targets) = self.inducing_tasks.network, support.y.shape
+        points = shots * (len(self.inducing_tasks) + 1) + x.shape[1]
+        size = len(self.layer) + points * network.width + num_targets * evidence_size(shots)
+        # Each chunk reads all inducing tasks' weights, so it may as well be as large as they are.
+        step = max(max(CHUNK_SIZE, self.inducing_tasks.offsets.numel()) // size, 1)
+        if step >= count:
+            return function(support, x)
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        return _join([function(support.select(part), x[part]) for part in parts])
 
     def training_loss(self, support: TaskBatch, query: TaskBatch, typical: Tensor) -> Tensor:
         """The meta-objective. `typical` marks the tasks with the number of shots asked for."""
         draws = None
         if self.method.variant == "bayes":
-            count = 1 if self.method.residual else self.method.num_draws
-            draws = support.y.new_empty(count, len(support.y), len(self.layer)).normal_()
+            samples = () if self.method.residual else (NUM_TRAINING_DRAWS,)
+            draws = support.y.new_empty(*samples, len(support.y), len(self.layer)).normal_()
         if not self.method.residual:
-            samples = self.sampled_values(support, query.x, draws)
-            return torch.stack([self.task_losses(values, query) for values in samples]).mean()
+            values = self.sampled_values(support, query.x, draws)
+            return torch.stack([self.task_losses(sample, query) for sample in values]).mean()
         mean, variance = self.moments(support, query.x, draws)
         losses = (query.y - mean).square() / variance + variance.log()
         # Plain likelihood neglects the hard queries, which make up most of the squared error.
         # Weighting by a power of the variance (β-NLL; Seitzer et al., 2022) keeps the optimum.
-        weights, counts = variance.detach().pow(0.3) * query.mask, query.mask.sum((1, 2))
-        usual = weights[typical].sum() / counts[typical].sum().clamp_min(1) + 1e-12
-        weights = torch.where(typical[:, None, None], weights / usual, 0.3 * query.mask)
-        return ((weights * losses).sum((1, 2)) / counts).mean()
+        typical, counts = typical[:, None, None], query.mask.sum((1, 2), keepdim=True)
+        weights, is_usual = variance.detach().pow(0.3), query.mask & typical
+        usual = (weights * is_usual).sum() / is_usual.sum().clamp_min(1) + 1e-12
+        weights = (weights / usual).where(typical, 0.3) * query.mask / (len(counts) * counts)
+        return (weights * losses).sum()
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    """Concatenate tensors, or each field of nested tuples of them."""
+    if isinstance(parts[0], Tensor):
+        return torch.cat(list(parts))
+    return getattr(parts[0], "_make", tuple)(map(_join, zip(*parts, strict=True)))

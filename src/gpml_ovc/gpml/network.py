@@ -76,6 +76,7 @@ class TaskNetwork(nn.Module):
             )
         self.shapes = [trainable[name].shape for name in self.names]
         self.sizes = [shape.numel() for shape in self.shapes]
+        self.width = max(max(p.shape, default=1) for p in trainable.values())  # of a layer, at most
         layers = list(self.module) if type(self.module) is nn.Sequential else []
         self._is_mlp = bool(layers) and all(type(m) in (nn.Linear, *_ROWWISE) for m in layers)
         self._is_mlp &= sum(type(m) is nn.Linear for m in layers) == sum(

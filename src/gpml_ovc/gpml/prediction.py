@@ -1,5 +1,7 @@
 """A trained model's predictions, in the user's units."""
 
+from functools import partial
+
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator
@@ -7,8 +9,7 @@ from torch import Tensor
 
 from ..ovc.predictive import PredictiveNormal, without_floor
 from ..ovc.prior import Points
-from ..ovc.snapshot import detached
-from . import residual
+from . import novelty, residual
 from .meta import MetaModel
 from .residual import Hyperparameters, Outputs
 from .tasks import TaskBatch
@@ -16,13 +17,12 @@ from .tasks import TaskBatch
 NUM_TEST_DRAWS = 10
 
 
-@detached
-def learn_task(model: MetaModel, support: TaskBatch) -> tuple[Tensor, Hyperparameters, Outputs]:
-    """For unit-scale supports: the adapted weights, the residual GP, and the outputs there."""
-    weights, shifts = model.initialise(support)
-    weights = model.adapt(weights, support)
-    seen = model.outputs(weights, support.x)
-    return weights, model.residual_gp.infer(shifts, seen, support.y.double(), support.mask), seen
+def learn_tasks(
+    model: MetaModel, support: TaskBatch, query: Tensor
+) -> tuple[Hyperparameters, Outputs, Outputs]:
+    """At unit scale: each task's residual GP, and its network at the support and the queries."""
+    seen, asked, shifts = model.run(support, query)
+    return novelty.infer(model.residual_gp, shifts, seen, support), seen, asked
 
 
 def predict(
@@ -44,12 +44,10 @@ def _with_residual(
     model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size
 ) -> list[MultivariateNormal]:
     scaling = model.inducing_tasks.scaling
-    weights, hyper, seen = learn_task(model, support)
+    hyper, *outputs = model.in_chunks(partial(learn_tasks, model), support, query)
     # In the user's units but for their mean, which is added at the end
     hyper = hyper.scaled(scaling.y_scale.square())._replace(trust=hyper.trust * scaling.y_scale)
-    known, asked = (
-        residual.TaskPrior.points(hyper, o) for o in (seen, model.outputs(weights, query))
-    )
+    known, asked = (residual.TaskPrior.points(hyper, o) for o in outputs)
     y, noise = (support.y * scaling.y_scale).mT, hyper.noise.unsqueeze(-1)
     normals = []
     for i, level in enumerate(scaling.y_mean):
@@ -74,8 +72,12 @@ def _network_alone(
         draws = torch.randn(
             NUM_TEST_DRAWS, 1, len(model.layer), generator=generator, device="cpu"
         ).to(query)
-    samples = scaling.targets(model.sampled_values(support, query, draws))
-    samples = samples.reshape(len(samples), *batch, *samples.shape[2:]).movedim(0, -1)
+
+    def sample(support: TaskBatch, x: Tensor) -> Tensor:
+        return model.sampled_values(support, x, draws).movedim(0, -1)
+
+    samples = scaling.targets(model.in_chunks(sample, support, query).mT).mT
+    samples = samples.reshape(*batch, *samples.shape[1:])
     noises = model.residual_gp.calibration_at(support.mask.sum(1)) * scaling.y_scale.square()
     noises = noises.to(query).view(*batch, 1, -1)
     normals = []

@@ -7,7 +7,6 @@ For each task and target, in unit scale:
 where h are the adapted network's features.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -17,14 +16,12 @@ from torch import Tensor, nn
 
 from ..ovc.linalg import inner
 from ..ovc.prior import Points, Prior
-from ..ovc.process import Prediction, Process
+from ..ovc.process import Process
 from ..ovc.stationary import Stationary
+from .tasks import TaskBatch
 
 IGNORED = 1e30
 """The noise variance of padding."""
-
-CHANCE_OF_NOVELTY = 0.02
-"""The prior probability that a new task is unlike the past ones."""
 
 
 class Hyperparameters(NamedTuple):
@@ -80,6 +77,11 @@ class TaskPrior(Prior):
         return KernelLinearOperator(features, features, self.kernel)
 
 
+def unit_matern(a: Tensor, b: Tensor) -> Tensor:
+    """Matérn-5/2 of unit variance, on inputs that are already stretched."""
+    return Stationary(2.5, a.new_ones(1), a.new_ones(()))(a, b)
+
+
 class _Kernel(NamedTuple):
     width: int
 
@@ -87,7 +89,7 @@ class _Kernel(NamedTuple):
         sizes = [self.width, 1, a.shape[-1] - self.width - 1]
         x_a, amplitude_a, linear_a = first = a.split(sizes, dim=-1)
         x_b, amplitude_b, linear_b = first if a is b else b.split(sizes, dim=-1)
-        matern = Stationary(2.5, a.new_ones(1), a.new_ones(()))(x_a, x_b)
+        matern = unit_matern(x_a, x_b)
         return torch.addcmul(inner(linear_a, linear_b), matern, amplitude_a * amplitude_b.mT)
 
     def diagonal(self, a: Tensor) -> Tensor:
@@ -100,25 +102,23 @@ def observe(points: Points, y: Tensor, mask: Tensor, noise: Tensor, width: int) 
     return process.at(points).observe(y, noise.where(mask, IGNORED)) if y.shape[-1] else process
 
 
-def condition(hyper: Hyperparameters, support: Outputs, y: Tensor, mask: Tensor) -> Process:
-    """The posterior of each task and target, given its `T x k x m` support."""
-    points, noise = TaskPrior.points(hyper, support), hyper.noise.unsqueeze(-1)
-    return observe(points, y.mT, mask.mT, noise, support.x.shape[-1])
-
-
-def predict(process: Process, hyper: Hyperparameters, query: Outputs) -> Prediction:
-    return process.at(TaskPrior.points(hyper, query))
-
-
-def misfit(process: Process) -> Tensor | float:
-    """rᵀ (K + σ² I)⁻¹ r for the support's residuals r."""
-    return process.stages[0].whitened.square().sum((-2, -1)) if process.stages else 0.0
+def marginals(
+    hyper: Hyperparameters, seen: Outputs, support: TaskBatch, asked: Outputs
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """The queries' `T x n x m` means and noisy variances, and the support's rᵀ (K + σ² I)⁻¹ r."""
+    noise, y = hyper.noise.unsqueeze(-1), support.y.double().mT
+    process = observe(TaskPrior.points(hyper, seen), y, support.mask.mT, noise, seen.x.shape[-1])
+    prediction = process.at(TaskPrior.points(hyper, asked))
+    misfit = process.stages[0].whitened.square().sum((-2, -1)) if process.stages else 0.0
+    return prediction.mean().mT, (prediction.variance() + noise).mT, misfit
 
 
 class ResidualGP(nn.Module):
     """The hyperparameters that all tasks share."""
 
     calibration: Tensor  # for each number of shots, the factor that makes held-out intervals cover
+    novelty: Tensor  # the prior probability that a new task is unlike the past ones
+    own_units: Tensor  # whether it was trained on tasks that were each standardised
 
     def __init__(self, num_inputs: int, num_targets: int) -> None:
         super().__init__()
@@ -128,6 +128,8 @@ class ResidualGP(nn.Module):
         self.log_stretch = nn.Parameter(torch.full((num_targets, num_inputs), stretch))
         self.log_confidence = nn.Parameter(torch.full((num_targets,), 3.0))
         self.register_buffer("calibration", torch.ones(65, num_targets))
+        self.register_buffer("novelty", torch.tensor(0.0))
+        self.register_buffer("own_units", torch.tensor(False))
 
     def forward(self, shift: Tensor) -> Hyperparameters:
         """The hyperparameters of tasks whose log variances are shifted by `T x m x 3`."""
@@ -138,79 +140,16 @@ class ResidualGP(nn.Module):
             torch.ones_like(noise), feature, matern, 1e-8 + 0 * noise.detach(), noise, stretch
         )
 
+    @property
+    def confidence(self) -> Tensor:
+        """The degrees of freedom of the Student-t process."""
+        return self.log_confidence.double().exp()
+
     def task_scale(self, squares: Tensor | float, count: Tensor) -> Tensor:
         """How much rougher than usual a task's support is: a Student-t process's scale."""
-        confidence = self.log_confidence.double().exp()
+        confidence = self.confidence
         return (confidence + squares) / (confidence + count)
 
     def calibration_at(self, count: Tensor) -> Tensor:
         """The factors for `T x m` numbers of support points."""
         return self.calibration.gather(0, count.clamp_max(len(self.calibration) - 1)).double()
-
-    def infer(self, shift: Tensor, support: Outputs, y: Tensor, mask: Tensor) -> Hyperparameters:
-        """The hyperparameters for prediction, which allow that a task may be unlike any past one.
-
-        The learnt GP competes with itself plus a larger Matérn term, and with plain GPs that ignore
-        the network. Their hyperparameters are averaged by their probability given the support. The
-        result is still one GP, so it can go on absorbing data.
-        """
-        learnt, count = self(shift), mask.sum(1)
-        one = torch.ones_like(learnt.noise)
-        unit = torch.full_like(learnt.stretch, math.sqrt(5 / support.x.shape[-1]))
-        confidence = self.log_confidence.double().exp()
-        rivals = [
-            (
-                learnt._replace(
-                    matern_variance=learnt.matern_variance + extra, stretch=unit * stretch
-                ),
-                confidence,
-            )
-            for extra, stretch in itertools.product((0.01, 0.1, 1.0), (1, 3, 9))
-        ]
-        rivals += [
-            (Hyperparameters(0 * one, 1e-8 * one, one, one, noise * one, unit * stretch), 2 * one)
-            for noise, stretch in itertools.product(
-                (1e-4, 3e-3, 0.03, 0.3), (0.25, 0.5, 1, 2, 4, 8, 16)
-            )
-        ]
-        # A long support settles the question well before its end.
-        few = slice(None) if y.shape[1] <= 256 else _canonical_sample(support.x, mask, 256)
-        evidence = Outputs(*(t[few] for t in support)), y[few], mask[few]
-        contenders = [(learnt, confidence), *rivals]
-        scores, scales = zip(*(_score(h, c, *evidence) for h, c in contenders), strict=True)
-        prior = [1 - CHANCE_OF_NOVELTY] + [CHANCE_OF_NOVELTY / len(rivals)] * len(rivals)
-        chances = (torch.stack(scores) + one.new_tensor(prior).log()[:, None, None]).softmax(0)
-
-        candidates = [learnt.scaled(scales[0])]
-        candidates += [
-            hyper.scaled(scale) for (hyper, _), scale in zip(rivals, scales[1:], strict=True)
-        ]
-        *fields, stretches = (torch.stack(field) for field in zip(*candidates, strict=True))
-        shares = (chances * fields[2]).unsqueeze(-1)  # of the Matérn term
-        stretch = (shares * stretches).sum(0) / shares.sum(0)
-        average = Hyperparameters._make([*((chances * f).sum(0) for f in fields), stretch])
-        return average.scaled(self.calibration_at(count) ** chances[0])
-
-
-def _canonical_sample(x: Tensor, mask: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """An index of `count` observed points per task that does not depend on their order."""
-    keys = (1e4 * x.sum(-1)).sin() + 3 * ~mask.any(-1)
-    return torch.arange(len(x), device=x.device).unsqueeze(-1), keys.topk(
-        count, largest=False
-    ).indices
-
-
-def _score(
-    hyper: Hyperparameters, confidence: Tensor, support: Outputs, y: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A Student-t process's log evidence and scale, with `confidence` degrees of freedom."""
-    process = condition(hyper, support, y, mask)
-    if not process.stages:
-        return torch.zeros_like(hyper.noise), torch.ones_like(hyper.noise)
-    count, squares = mask.sum(1), misfit(process)
-    total = confidence + count
-    score = torch.lgamma(total / 2) - torch.lgamma(confidence / 2) - count / 2 * confidence.log()
-    score = score - (process.stages[0].lower.diagonal(0, -2, -1).log() * mask.mT).sum(-1)
-    return score - total / 2 * torch.log1p(squares / confidence), (confidence + squares) / (
-        total - 1
-    ).clamp_min(1)

@@ -57,3 +57,27 @@ class Scaling(nn.Module):
 
     def _apply(self, fn, recurse=True):  # type: ignore[no-untyped-def]
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+
+
+def _task_units(tasks: Tasks) -> tuple[Tensor, Tensor]:
+    """The `T x m` means and deviations of each task's targets, or NaN where it has none."""
+    parts = tasks.y.split(tasks.sizes.tolist())
+    levels = torch.stack([y.nanmean(0) for y in parts])
+    squares = [(y - level).square().nanmean(0) for y, level in zip(parts, levels, strict=True)]
+    return levels, torch.stack(squares).sqrt()
+
+
+def differ_in_units(tasks: Tasks) -> bool:
+    """Whether the tasks' levels or deviations typically differ by far more than a task varies."""
+    levels, deviations = _task_units(tasks)
+    typical = deviations.nanmedian(0).values
+    level_gaps = (levels - levels.nanmedian(0).values).abs() / typical
+    scale_gaps = (deviations / typical).log().abs()
+    return bool((torch.maximum(level_gaps, scale_gaps).nanmean(0) > 2).any())
+
+
+def each_standardised(tasks: Tasks, scaling: Scaling) -> Tasks:
+    """The tasks, each moved to the level and scale of them all."""
+    levels, deviations = (t.repeat_interleave(tasks.sizes, dim=0) for t in _task_units(tasks))
+    y = (tasks.y - levels) / deviations.where(deviations > 1e-14 * levels.abs(), 1.0)
+    return Tasks(tasks.x, scaling.targets(y), tasks.sizes, tasks.dtype, tasks.names)

@@ -16,7 +16,8 @@ from ..progress import Progress
 from . import residual
 from .episodes import Episodes
 from .meta import MetaModel
-from .prediction import learn_task
+from .prediction import learn_tasks
+from .tasks import TaskBatch
 
 CHECK_EVERY = 100
 NORMAL_90 = 1.6448536269514722
@@ -32,28 +33,37 @@ class Schedule:
 
     steps: int
     max_seconds: float | None
+    batch_size: int
     lr: float
     anneal: bool
     max_grad_norm: float | None
     patience: int | None
+    progress: bool
 
     def rate(self, done: float) -> float:
         """A linear warm-up and decay, at the share `done` of training."""
         return self.lr * min((done + 0.002) / 0.03, (1 - done) / 0.7, 1) if self.anneal else self.lr
 
 
-def predictions(model: MetaModel, episodes: Episodes) -> tuple[Tensor, Tensor]:
-    """Means and uncalibrated variances at the queries."""
-    if model.method.residual:
-        return model.moments(episodes.support, episodes.query.x)
-    values = model.sampled_values(episodes.support, episodes.query.x, None)[0]
-    return values, torch.ones_like(values)
+def predictions(model: MetaModel, episodes: Episodes, final: bool) -> tuple[Tensor, Tensor]:
+    """Means and variances at the queries: as in training, or if `final` as `predict` finds them."""
+
+    def moments(support: TaskBatch, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not model.method.residual:
+            values = model.sampled_values(support, x, None)[0]
+            return values, torch.ones_like(values)
+        if not final:
+            return model.moments(support, x)
+        hyper, seen, asked = learn_tasks(model, support, x)
+        return residual.marginals(hyper, seen, support, asked)[:2]
+
+    return model.in_chunks(moments, episodes.support, episodes.query.x)
 
 
 @torch.no_grad()
 def validation_loss(model: MetaModel, episodes: Episodes) -> float:
     """Lower is better. With the residual GP it scores accuracy and the error bars' shape."""
-    mean, variance = predictions(model, episodes)
+    mean, variance = predictions(model, episodes, final=False)
     query = episodes.query
     if not model.method.residual:
         return model.task_losses(mean, query).mean().item()
@@ -65,7 +75,7 @@ def validation_loss(model: MetaModel, episodes: Episodes) -> float:
 
 @torch.no_grad()
 def calibrate(
-    model: MetaModel, episodes_with: Callable[[int], Episodes], shots: int, num_tasks: int
+    model: MetaModel, episodes_with: Callable[[int], Episodes], shots: int, margin: float
 ) -> None:
     """Scale variances so that 90% intervals cover 90% of held-out queries at any support size."""
     table = model.residual_gp.calibration.fill_(1)
@@ -75,24 +85,14 @@ def calibrate(
         scored = query.mask & (support.mask.any(-1).sum(1) == count)[:, None, None]
         if not scored.any():
             break
-        if model.method.residual:
-            weights, hyper, seen = learn_task(model, support)
-            process = residual.condition(hyper, seen, support.y.double(), support.mask)
-            at_query = residual.predict(process, hyper, model.outputs(weights, query.x))
-            mean, variance = (
-                at_query.mean().mT,
-                (at_query.variance() + hyper.noise.unsqueeze(-1)).mT,
-            )
-        else:
-            mean, variance = predictions(model, episodes)
+        mean, variance = predictions(model, episodes, final=True)
         ratios = ((query.y - mean).square() / variance).where(scored, torch.nan).flatten(0, 1)
         found[count] = (
             (ratios.nanquantile(0.9, dim=0) / NORMAL_90**2).nan_to_num(1.0).clamp_min(1e-12)
         )
     for target, factors in enumerate(torch.stack(list(found.values())).log().mT):
         values = np.interp(np.arange(len(table)), list(found), factors.numpy(force=True))
-        # A few tasks, on which training was also stopped, look easier than new ones will be.
-        table[:, target] = table.new_tensor(values).exp() * (1 + 2 / num_tasks)
+        table[:, target] = table.new_tensor(values).exp() * margin
 
 
 def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episodes, float], bool]:
@@ -117,11 +117,7 @@ def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episod
 
 
 def train(
-    model: MetaModel,
-    batches: Iterator[Episodes],
-    validation: Episodes,
-    schedule: Schedule,
-    progress: bool,
+    model: MetaModel, batches: Iterator[Episodes], validation: Episodes, schedule: Schedule
 ) -> dict[str, float | str]:
     """Leave the model at its best validation loss, also after Ctrl-C. Returns how training went."""
     step = make_step(model, schedule.max_grad_norm)
@@ -140,7 +136,7 @@ def train(
     started, count, failures, outcome = time.monotonic(), 0, 0, "finished"
     first_loss = loss = check(0)
     try:
-        with Progress("Meta-training", progress) as report:
+        with Progress("Meta-training", schedule.progress) as report:
             while True:
                 elapsed = (time.monotonic() - started) / (schedule.max_seconds or math.inf)
                 if (done := max(count / schedule.steps, elapsed)) >= 1:
