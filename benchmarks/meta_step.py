@@ -38,17 +38,16 @@ def maml_with_higher(x, y):
     return step
 
 
-def maml_with_torch_func(x, y):
-    model = network(x.device)
+def maml_with_torch_func(model, x, y, shots):
     weights, outer = dict(model.named_parameters()), torch.optim.Adam(model.parameters())
 
     def loss(weights, inputs, targets):
         return mse_loss(functional_call(model, weights, inputs), targets)
 
     def query_loss(inputs, targets):
-        slopes = grad(loss)(weights, inputs[:SHOTS], targets[:SHOTS])
+        slopes = grad(loss)(weights, inputs[:shots], targets[:shots])
         adapted = {name: weights[name] - RATE * slopes[name] for name in weights}
-        return loss(adapted, inputs[SHOTS:], targets[SHOTS:])
+        return loss(adapted, inputs[shots:], targets[shots:])
 
     def step():
         outer.zero_grad()
@@ -75,7 +74,7 @@ def main():
     args = options(__doc__)
     x, y = (tensor.to(args.device, torch.float32) for tensor in cosine(TASKS, 2 * SHOTS))
     steps = {
-        "MAML, torch.func": maml_with_torch_func(x, y),
+        "MAML, torch.func": maml_with_torch_func(network(x.device), x, y, SHOTS),
         "MAML, ours": gpml(x, y, num_inducing_tasks=0, residual=False),
         "GPML, 8 inducing tasks": gpml(x, y, num_inducing_tasks=8, residual=False),
         "GPML, 16": gpml(x, y, residual=False),

@@ -8,13 +8,19 @@ import pandas as pd
 import pytest
 import torch
 from botorch.acquisition import qKnowledgeGradient
+from scipy.stats import multivariate_t
 from torch import nn
 from torch.func import functional_call
+from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 from gpml_ovc import GPML, OnlineVariationalGP, Tasks, progress, qOnlineKnowledgeGradient
+from gpml_ovc.gpml import novelty
+from gpml_ovc.gpml.episodes import Episodes, Protocol
+from gpml_ovc.gpml.meta import MetaModel
+from gpml_ovc.gpml.residual import Hyperparameters, Outputs
 from gpml_ovc.gpml.tasks import TaskBatch
-from gpml_ovc.gpml.training import DivergenceError
+from gpml_ovc.gpml.training import DivergenceError, make_step
 
 from . import cases
 from .cases import assert_moments, moments, rand, randn
@@ -97,10 +103,11 @@ def by_the_paper(learner, x, y, query):
             K = s * torch.exp(-among / scale) + strategy.noise[g] * torch.eye(len(offsets)).to(x)
             shifts.append(s * torch.exp(-across / scale) @ torch.linalg.solve(K, offsets[:, p]))
         weights = mean + torch.stack(shifts)
+    rates = list(zip(model.log_inner_lr.exp()[network.layers], network.sizes, strict=True))
     for _ in range(method.inner_steps):
         loss = (learner._loss or nn.functional.mse_loss)(run(weights, x)[:, None], y)
         (slope,) = torch.autograd.grad(loss, weights, create_graph=not method.first_order)
-        weights = weights - model.log_inner_lr.exp()[model.layer] * slope
+        weights = weights - torch.cat([rate.expand(size) for rate, size in rates]) * slope
     return run(weights, query)
 
 
@@ -212,6 +219,90 @@ def test_twenty_tasks_do_not_overfit():
     assert coverage(normal, y[:, 5:]) > 0.78
 
 
+def bowls(count, points):
+    """One shape, at levels and scales that differ by orders of magnitude."""
+    x = rand(count, points, 2)
+    shape = (x - 0.3).square().sum(-1, keepdim=True) + 0.2 * torch.sin(5 * x[..., :1])
+    scale = 10 ** (-2 * rand(count, 1, 1))
+    return x, 3 * randn(count, 1, 1) + scale * (shape + 0.02 * randn(count, points, 1))
+
+
+def test_a_few_long_tasks_teach_their_shape_whatever_their_units():
+    learner = GPML().fit(as_tasks(*bowls(6, 150)), steps=200, lr=0.01)
+    assert (learner.summary()["own_units"], learner.summary()["inducing_tasks"]) == (True, 0)
+    x, y = bowls(100, 46)
+    # The support's mean would score about 1. When the past misleads, plain GPs take over.
+    for sign, most in ((1, 0.25), (-1, 0.75)):
+        normal = through_a_file(learner).predict(x[:, :6], sign * y[:, :6], x[:, 6:])
+        errors = (normal.mean - sign * y[:, 6:, 0]).square().mean(1).sqrt() / y.std((1, 2))
+        assert errors.median() < most
+        assert (normal.stddev.mean(1) / y.std((1, 2))).median() < 1
+        assert coverage(normal, sign * y[:, 6:]) > 0.8
+    gp = learner.adapt(x[0, :6], y[0, :6])
+    expected = learner.predict(x[0, :6], y[0, :6], x[0, 6:])
+    assert_moments(gp.posterior(x[0, 6:], observation_noise=True), expected, 1e-4)
+
+
+def test_the_rivals_evidence_is_a_dense_student_t_density():
+    x, y, values, features = (randn(1, 7, width) for width in (2, 1, 1, 3))
+    mask = torch.ones_like(y, dtype=torch.bool)
+    mask[0, 2] = False
+    count, one = novelty.NUM_KERNELS, torch.ones_like(y[:, 0])
+    stretch = rand(1, 1, 1, 2).expand(count, -1, -1, -1)
+    kernels = Hyperparameters(*(0.1 + rand(count, 1, 1) for _ in range(5)), stretch)
+    units = [(1.0, 0.0), (-1.0, 1.0), (0.01, 1.0)]
+    scale, level = y.new_tensor(units).mT[..., None, None, None]
+    support = Outputs(x, values, features)
+    scores, _ = novelty._evidence(kernels, scale, level, 3 * one, support, y * mask, mask)
+
+    x, y, values, features = (t[0, mask[0, :, 0]].cpu() for t in (x, y, values, features))
+    trust, a, b, _, noise = (field[0].item() for field in kernels[:5])
+    r = torch.cdist(*[x * stretch[0, 0].cpu()] * 2)
+    A = a * features @ features.mT + b * (1 + r + r**2 / 3) * (-r).exp() + noise * torch.eye(6)
+    for score, (s, c) in zip(scores[:, 0], units, strict=True):
+        density = multivariate_t(s * trust * values[:, 0].numpy(), (s**2 * A + c).numpy(), df=3)
+        assert score.item() - 3 * np.log(np.pi) == pytest.approx(density.logpdf(y[:, 0].numpy()))
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "bayes"}])
+def test_many_tasks_go_in_chunks_with_the_same_result(options, monkeypatch):
+    learner, (x, y) = quick(**options), waves(7, 9)
+    whole = learner.predict(x[:, :4], y[:, :4], x[:, 4:])
+    monkeypatch.setattr(MetaModel, "chunk_size", lambda *_: 3)
+    assert_moments(learner.predict(x[:, :4], y[:, :4], x[:, 4:]), whole, 1e-6)
+
+
+def test_a_step_is_adam_on_clipped_gradients():
+    model, (x, y) = quick(mlp()).model, randn(2, 5, 8, 1)
+    twin = copy.deepcopy(model)
+    halves = TaskBatch.of(x[:, :4], y[:, :4]), TaskBatch.of(x[:, 4:], y[:, 4:])
+    episodes = Episodes(*halves, x.new_ones(5, dtype=torch.bool))
+    step, optimiser = make_step(model, 0.01), torch.optim.Adam(twin.parameters(), 0.1, (0.9, 0.99))
+    for _ in range(3):
+        assert step(episodes, 0.1)
+        optimiser.zero_grad()
+        twin.training_loss(*episodes).backward()
+        assert nn.utils.clip_grad_norm_(twin.parameters(), 0.01) > 0.01
+        optimiser.step()
+    assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("earliest", [False, True])
+def test_episodes_draw_distinct_rows_evenly(earliest, device):
+    sizes = (4, 7, 12)
+    tasks = Tasks.from_pairs((range(n), range(n)) for n in sizes).to(device)
+    chosen = torch.arange(3, device=device).repeat_interleave(4000)
+    support, query, _ = Protocol((2, 2), 5, earliest).split(tasks, chosen)
+    seen, asked = ((one_hot(b.x[..., 0].long(), 12) * b.mask).sum(1) for b in (support, query))
+    assert (seen + asked).max() == 1
+    for n, shots, queries in zip(sizes, seen.split(4000), asked.split(4000), strict=True):
+        first = (torch.arange(n, device=device) < 2).double()
+        chance = first if earliest else torch.full_like(first, 2 / n)
+        expected = torch.stack([chance, (1 - chance) * min(5 / (n - 2), 1)])
+        found = torch.stack([shots, queries]).double().mean(1)[:, :n]
+        assert_close(found, expected, atol=0.03, rtol=0)
+
+
 def test_several_targets_with_gaps():
     x, y = waves(20, 9)
     y = torch.cat([y, 1e-3 * y.square()], dim=-1)
@@ -270,6 +361,13 @@ def test_forecasting_from_frames_also_after_saving():
     ):
         pd.testing.assert_frame_equal(twin.predict_frame(support, query), result)
         assert twin.summary() == learner.summary()
+    seen, asked = (frame[frame.shop == "shop 1"] for frame in (support, query))
+    mean = learner.adapt(seen).posterior(learner.encode(asked)).mean[:, 0]
+    assert mean.tolist() == pytest.approx(result["mean"][asked.index].tolist(), abs=1e-3)
+    with pytest.raises(ValueError, match="one task, but column 'shop' names 3"):
+        learner.adapt(support)
+    with pytest.raises(TypeError, match=r"Use Tasks\.from_frame"):
+        GPML().fit(new)
     with pytest.raises(ValueError, match=r"column 'sky', but row \d+ has 'snow'"):
         learner.predict_frame(support, query.assign(sky="snow"))
     with pytest.raises(ValueError, match=r"columns \['shop'\]"):

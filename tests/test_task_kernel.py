@@ -39,6 +39,23 @@ def test_it_is_equation_2_with_a_batch_and_a_lengthscale_per_input(device):
     assert_close(kernel(a, b).to_dense(), expected)
 
 
+@pytest.mark.parametrize("learn_rows", [False, True])
+def test_its_first_and_second_derivatives_are_equation_2s(device, learn_rows):
+    kernel = TaskKernel(batch_shape=torch.Size([2])).to(device)
+    kernel.lengthscale = 0.5 + rand(2, 1, 1)
+    rows, weights = randn(4, 5).requires_grad_(learn_rows), randn(2, 4, 4)
+    leaves = [kernel.raw_lengthscale, rows][: 1 + learn_rows]
+
+    def derivatives(matrices):
+        total = (matrices * weights).sum()
+        plain = torch.autograd.grad(total, leaves, retain_graph=True)
+        first = torch.autograd.grad(total, leaves, create_graph=True)
+        return plain, torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
+
+    expected = torch.stack([equation_2(rows, rows, scale) for scale in kernel.lengthscale])
+    assert_close(derivatives(kernel(rows).to_dense()), derivatives(expected))
+
+
 def waves(count, low=3, high=12, noise=0.05):
     """Cosines of random amplitude and phase, at ragged inputs in raw units, and the amplitudes."""
     amplitudes, pairs = 1 + 4 * rand(count), []

@@ -95,3 +95,14 @@ def test_endless_tasks_come_singly_or_in_batches(shape):
     first, second = source.take(8), source.take(8)
     assert first.sizes.tolist() == [6] * 8
     assert not torch.equal(first.x, second.x)
+
+
+def test_numeric_text_is_a_number_and_tasks_have_names():
+    frame = pd.DataFrame({"land": list("aabb"), "year": ["1960", "1970"] * 2, "y": range(4)})
+    tasks = Tasks.from_frame(frame, task="land", x="year", y="y")
+    assert torch.cat(tasks["b"], dim=1).tolist() == [[1960, 2], [1970, 3]]
+    assert tasks[["b", "a"]].names == ["b", "a"]
+    with pytest.raises(KeyError, match="such as 'a', but got 'c'"):
+        tasks["c"]
+    coded = frame.astype({"year": "category"})
+    assert Tasks.from_frame(coded, task="land", x="year", y="y").num_inputs == 2

@@ -58,7 +58,7 @@ def plot_prediction(
 ) -> "Axes":
     """A task's support, its predicted mean and the 90% interval of its targets."""
     ax, x = _axes(ax), _sweep(learner, column)
-    seen_x, seen_y = learner.as_support(support_x, support_y)
+    seen_x, seen_y = learner.inducing_tasks.scaling.as_support(support_x, support_y)
     normal = learner.predict(seen_x, seen_y, x)
     mean, deviation = (_array(t.view(len(x), -1)[:, target]) for t in (normal.mean, normal.stddev))
     grid = _array(x[:, column])
@@ -81,7 +81,8 @@ def _sweep(learner: GPML, column: int) -> Tensor:
     scaling, pivots = learner.inducing_tasks.scaling, learner.inducing_tasks.pivots
     seen = scaling.x_mean + scaling.x_scale * pivots
     x = seen.median(0).values.repeat(200, 1)
-    x[:, column] = torch.linspace(*seen[:, column].aminmax(), len(x), dtype=x.dtype)
+    low, high = seen[:, column].aminmax()
+    x[:, column] = torch.linspace(low, high, len(x), dtype=x.dtype, device=x.device)
     return x
 
 

@@ -1,7 +1,6 @@
 """The prior that GPML has learnt for a task, as a BoTorch model."""
 
 import math
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from ..models.defaults import Getter, add_log_normal_prior
 from ..models.online_gp import OnlineVariationalGP
 from ..models.outputs import IndependentOutputs
+from ..ovc.cloning import clone
 from ..ovc.snapshot import detached
 from . import novelty
 from .meta import MetaModel
@@ -32,13 +32,15 @@ class NetworkFeatures(InputTransform):
 
     def __init__(self, model: MetaModel, weights: Tensor) -> None:
         super().__init__()
-        self.network = deepcopy(model.inducing_tasks.network).requires_grad_(False)
-        self.scaling = deepcopy(model.inducing_tasks.scaling)
-        self.register_buffer("weights", weights.clone())
+        self.network = clone(model.inducing_tasks.network).requires_grad_(False)
+        self.scaling = clone(model.inducing_tasks.scaling)
+        self.register_buffer("weights", weights)
 
     def transform(self, X: Tensor) -> Tensor:
         x = self.scaling.inputs(X.flatten(0, -2), self.weights.dtype)
-        values, features = (tensor[0] for tensor in self.network(self.weights, x))
+        values, features = (
+            tensor[0] for tensor in self.network(self.network.split(self.weights), x)
+        )
         columns = [x, x.new_ones(len(x), 1), features / features.shape[-1] ** 0.5, values]
         return torch.cat(columns, dim=-1).unflatten(0, X.shape[:-1]).to(X.dtype)
 
@@ -61,7 +63,8 @@ class NetworkMean(Mean):
 def _learn_task(model: MetaModel, support: TaskBatch) -> tuple[Tensor, Hyperparameters, Outputs]:
     weights, shifts = model.adapted(support)
     seen = model.outputs(weights, support.x)
-    return weights, novelty.infer(model.residual_gp, shifts, seen, support), seen
+    vector = torch.cat([piece.reshape(1, -1) for piece in weights], dim=1)
+    return vector, novelty.infer(model.residual_gp, shifts, seen, support), seen
 
 
 def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, Any]) -> Model:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ovc import algebra
-from ..ovc.linalg import add_diagonal, cholesky, dot, squared_norms, whiten
+from ..ovc.linalg import add_diagonal, cholesky, dot, eye_like, squared_norms, whiten
 from ..ovc.pivoting import even_sample, select_pivots
 from ..ovc.stationary import Stationary
 from .scaling import Scaling
@@ -36,7 +36,7 @@ class Completion(nn.Module):
         self.register_buffer("pivots", pivots)
         self.register_buffer("stretch", pivots.new_full((1,), stretch))
         self.register_buffer("mean", pivots.new_zeros(count, size))
-        self.register_buffer("root", torch.eye(size).to(pivots).repeat(count, 1, 1))
+        self.register_buffer("root", eye_like(pivots.mT).repeat(count, 1, 1))
         self.register_buffer("noise", pivots.new_full((count,), noise))
 
     @classmethod

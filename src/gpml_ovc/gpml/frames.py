@@ -19,12 +19,12 @@ _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 def learn_encoding(
     frame: "pd.DataFrame", task: str, x: Sequence[str], y: Sequence[str]
 ) -> Encoding:
-    """Numbers stay, dates become seconds plus the cycles they span, and text becomes one-hot."""
+    """Numbers stay, dates become seconds plus the cycles they span, and words become one-hot."""
     require_columns(frame, [task, *x, *y])
     recipes: list[dict[str, Any]] = []
     for name in x:
         column = frame[name].dropna().infer_objects()
-        if column.dtype.kind in "biuf":
+        if column.dtype.kind in "biuf" or _is_numeric_text(column):
             recipes.append({"name": name, "kind": "number"})
         elif (seconds := _seconds(column)) is not None and len(seconds):
             times = np.unique(seconds)
@@ -99,6 +99,11 @@ def match_tasks(
     return [(np.arange(len(support)), np.arange(len(query)))] if len(query) else []
 
 
+def require_one_task(frame: "pd.DataFrame", task: str) -> None:
+    if task in frame and (count := frame[task].nunique()) > 1:
+        raise ValueError(f"Expected the rows of one task, but column {task!r} names {count}.")
+
+
 def interval_table(
     mean: np.ndarray, deviation: np.ndarray, level: float, index: "pd.Index", targets: Sequence[str]
 ) -> "pd.DataFrame":
@@ -132,6 +137,16 @@ def reject_rows(column: "pd.Series", wrong: Any, expected: str, remedy: str) -> 
             f"Expected {expected} in column {column.name!r}, but row {column.index[first]} has "
             f"'{column.iloc[first]}'. {remedy}"
         )
+
+
+def _is_numeric_text(column: "pd.Series") -> bool:
+    """Such as the years that `melt` leaves. A column of dtype "category" is taken at its word."""
+    import pandas as pd
+
+    if column.dtype.kind != "O" or column.dtype == "category":
+        return False
+    values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    return bool(np.isfinite(values).all())
 
 
 def _numbers(column: "pd.Series") -> np.ndarray:

@@ -44,17 +44,18 @@ class InducingTasks(nn.Module):
         )
         self = cls(TaskNetwork(network), Scaling.of(sample), num_inducing_tasks, spread=0.05)
         self.to(sample.x.device, sample.dtype).set_pivots(sample)
-        self.cluster(self.scaling(sample.padded(), sample.dtype))
+        self._cluster(self.scaling(sample.padded(), sample.dtype))
         return self
 
     def set_pivots(self, tasks: Tasks) -> None:
+        """Take the pivots from these tasks' inputs, and check the network on them."""
         rows = even_sample(len(tasks.x), NUM_PIVOTS, tasks.x.device)
         rows = rows.repeat(NUM_PIVOTS // len(rows) + 1)[:NUM_PIVOTS]
         self.pivots.copy_(self.scaling.inputs(tasks.x[rows], self.pivots.dtype))
         self.network.check(self.pivots, tasks.num_targets)
 
     @torch.enable_grad()
-    def cluster(self, batch: TaskBatch, steps: int = 150) -> None:
+    def _cluster(self, batch: TaskBatch, steps: int = 150) -> None:
         """Move the inducing tasks toward unit-scale tasks, so that each task has one close by."""
         optimiser = torch.optim.Adam(self.parameters(), lr=0.01)
         for _ in range(steps):
@@ -80,12 +81,14 @@ class InducingTasks(nn.Module):
         return self(x)[index].detach()
 
     def forward(self, x: ArrayLike) -> Tensor:
+        """The outputs of all inducing tasks at `n x d` inputs."""
         x = as_inputs(x, "x", self.pivots.shape[-1], self.pivots.device)
         return self.scaling.targets(self.outputs(self.scaling.inputs(x, self.pivots.dtype)))
 
     def outputs(self, x: Tensor) -> Tensor:
         """Unit-scale outputs, `num_inducing_tasks x ... x m`, at unit-scale `... x d` inputs."""
-        outputs, _ = self.network(self.network.mean() + self.offsets, x.flatten(0, -2))
+        weights = self.network.split(self.network.mean() + self.offsets)
+        outputs, _ = self.network(weights, x.flatten(0, -2))
         return outputs.unflatten(1, x.shape[:-1])
 
     def distances(self, batch: TaskBatch, scale: Tensor | float = 1.0) -> Tensor:

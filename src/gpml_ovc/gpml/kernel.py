@@ -28,17 +28,21 @@ class TaskKernel(Kernel):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **_: Any
     ) -> Tensor:
+        """The covariances between rows of outputs."""
         if last_dim_is_batch:
             raise ValueError("TaskKernel compares whole rows, so last_dim_is_batch must be False.")
-        stretch = math.sqrt(0.5 / max(x1.shape[-1], 1)) / self.lengthscale
+        rate = -0.5 / max(x1.shape[-1], 1) / self.lengthscale.square()
+        # Centring keeps the digits of large outputs.
         centre = x1[..., :1, :].detach()
-        a = (x1 - centre) * stretch
-        b = a if x2 is x1 else (x2 - centre) * stretch
+        a = x1 - centre
+        b = a if x2 is x1 else x2 - centre
         if diag:
-            return torch.exp(-(a - b).square().sum(-1))
-        half_a = (a * a).sum(-1, keepdim=True)
-        half_b = half_a if b is a else (b * b).sum(-1, keepdim=True)
-        return torch.exp((2 * a @ b.mT - half_a - half_b.mT).clamp_max(0))
+            return ((a - b).square() * rate).sum(-1).exp()
+        if rate.shape[-1] > 1:
+            scaled = a / self.lengthscale
+            distances = _squared_distances(scaled, scaled if b is a else b / self.lengthscale)
+            return distances.mul(-0.5 / a.shape[-1]).exp_()
+        return _Decay.apply(_squared_distances(a, b), rate)
 
     @classmethod
     def from_tasks(
@@ -77,3 +81,28 @@ class TaskKernel(Kernel):
                 "of the tasks. Outputs at common inputs need no encoding: pass them directly."
             )
         return self.completion(tasks.padded()).flatten(1).to(self.raw_lengthscale)
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    norms = (a * a).sum(-1, keepdim=True)
+    others = norms if b is a else (b * b).sum(-1, keepdim=True)
+    return (a @ (-2 * b).mT).add_(norms).add_(others.mT).relu_()
+
+
+class _Decay(torch.autograd.Function):
+    """exp(rate * distances), whose gradient needs half the temporaries that autograd's does."""
+
+    @staticmethod
+    def forward(ctx: Any, distances: Tensor, rate: Tensor) -> Tensor:
+        value = (distances * (rate / math.log(2))).exp2_()
+        ctx.save_for_backward(distances, rate, value)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor]:
+        distances, rate, value = ctx.saved_tensors
+        slope = gradients[0] * value
+        if ctx.needs_input_grad[0] or torch.is_grad_enabled():
+            by_distances = (slope * rate).sum_to_size(distances.shape)
+            return by_distances, (slope * distances).sum_to_size(rate.shape)
+        return None, slope.mul_(distances).sum_to_size(rate.shape)

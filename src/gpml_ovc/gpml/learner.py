@@ -14,7 +14,7 @@ from . import episodes, fitting, frames, prediction
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method
 from .scaling import Scaling
-from .tasks import EndlessTasks, TaskBatch, Tasks, as_points
+from .tasks import EndlessTasks, TaskBatch, Tasks
 from .training import Schedule
 
 if TYPE_CHECKING:
@@ -159,7 +159,8 @@ class GPML(nn.Module):
             steps, max_seconds, batch_size, lr, anneal, max_grad_norm, patience, progress
         )
         seed = int(torch.randint(2**31, (), device="cpu")) if seed is None else seed
-        with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
+        gpus = range(torch.cuda.device_count())  # named, or torch warns where there are several
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
             torch.manual_seed(seed)
             self.model, self._report = fitting.fit(
                 self._template, self.method, self._loss, source, validation, protocol, schedule
@@ -168,7 +169,12 @@ class GPML(nn.Module):
         return self
 
     def summary(self) -> dict[str, Any]:
-        """How many tasks were used, skipped and held out, the model's size, and how it ended."""
+        """How training went.
+
+        The keys are `tasks` (those used), `tasks_skipped`, `tasks_held_out`, `inducing_tasks`,
+        `own_units` (whether each task was standardised), `steps`, `best_step`, `validation_loss`
+        and `outcome`.
+        """
         return dict(self._report)
 
     @property
@@ -195,7 +201,7 @@ class GPML(nn.Module):
         targets pad the shorter ones. With m > 1 the result is a `MultitaskMultivariateNormal`.
         """
         model = self._fitted()
-        x, y = self.as_support(support_x, support_y)
+        x, y = model.inducing_tasks.scaling.as_support(support_x, support_y)
         query = as_inputs(query_x, "query_x", x.shape[-1], x.device)
         try:
             batch = torch.broadcast_shapes(x.shape[:-2], query.shape[:-2])
@@ -217,12 +223,7 @@ class GPML(nn.Module):
         If both frames have the task column, each task is predicted from its own support rows.
         With several targets, the columns have a level above for the target.
         """
-        self._fitted()
-        if (encoding := self._encoding) is None:
-            raise ValueError(
-                "Expected a learner fitted on Tasks.from_frame, but this one saw arrays. Use "
-                "predict."
-            )
+        encoding = self._frame_encoding()
         if not 0 < level < 1:
             raise ValueError(f"Expected a level between 0 and 1, such as 0.9, but got {level}.")
         x, query_x = (frames.encode_inputs(frame, encoding) for frame in (support, query))
@@ -234,23 +235,44 @@ class GPML(nn.Module):
                 result[asked] = values.numpy(force=True).reshape(len(asked), -1)
         return frames.interval_table(mean, deviation, level, query.index, encoding["targets"])
 
-    def adapt(self, support_x: ArrayLike, support_y: ArrayLike, **options: Any) -> "Model":
+    def encode(self, frame: "pd.DataFrame") -> Tensor:
+        """A frame's `n x d` inputs as in training, for `predict` and for the model of `adapt`."""
+        x = frames.encode_inputs(frame, self._frame_encoding())
+        return torch.as_tensor(x, device=self.inducing_tasks.pivots.device)
+
+    def adapt(
+        self, support_x: ArrayLike, support_y: ArrayLike | None = None, **options: Any
+    ) -> "Model":
         """An `OnlineVariationalGP` with the learnt prior for this task, holding its support.
 
         The adapted network in its mean and kernel is frozen: call `adapt` again to renew it. With
-        several targets the result is a `ModelListGP`. `options` go to the model's constructor.
+        several targets the result is an `IndependentOutputs`. `options` go to the constructor.
+        After training on a frame, the support may be one frame; give the model `encode(frame)`.
         """
         from .bridge import as_botorch_model
 
-        x, y = self.as_support(support_x, support_y)
+        if support_y is None:
+            if not hasattr(support_x, "columns"):
+                raise TypeError("Expected support_y, or a frame with the targets, but got neither.")
+            encoding = self._frame_encoding()
+            frames.require_one_task(support_x, encoding["task"])
+            support_x, support_y = (
+                self.encode(support_x),
+                frames.encode_targets(support_x, encoding),
+            )
+        x, y = self.inducing_tasks.scaling.as_support(support_x, support_y)
         if x.dim() != 2:
             raise ValueError(f"Expected one task's k x d support, but got shape {tuple(x.shape)}.")
         return as_botorch_model(self._fitted(), x, y, options)
 
-    def as_support(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
-        """A support, checked, as `... x k x d` and `... x k x m` tensors."""
-        scaling = self.inducing_tasks.scaling
-        return as_points(x, y, " of the support", (scaling.x_mean, scaling.y_mean))
+    def _frame_encoding(self) -> frames.Encoding:
+        self._fitted()
+        if self._encoding is None:
+            raise ValueError(
+                "Expected a learner fitted on Tasks.from_frame, but this one saw arrays. Pass "
+                "arrays of inputs and targets to predict or adapt."
+            )
+        return self._encoding
 
     def _fitted(self) -> MetaModel:
         if self.model is None:
@@ -292,7 +314,7 @@ class GPML(nn.Module):
             scaling = Scaling(pivots.shape[-1], len(state_dict[f"{stem}scaling.y_mean"]))
             count = len(state_dict[f"{stem}offsets"])
             method = replace(self.method, num_inducing_tasks=count)
-            with torch.random.fork_rng():
+            with torch.random.fork_rng([]):
                 self.model = MetaModel(self._template, scaling, method, self._loss).to(pivots)
         super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -17,7 +17,7 @@ from torch.func import vmap
 from . import residual
 from .inducing import InducingTasks
 from .kernel import TaskKernel
-from .network import TaskNetwork, default_network
+from .network import TaskNetwork, Weights, default_network
 from .novelty import evidence_size
 from .residual import Outputs, ResidualGP
 from .scaling import Scaling
@@ -31,7 +31,7 @@ NUM_TRAINING_DRAWS = 5
 """Samples of the weights per task in the "bayes" variant."""
 
 CHUNK_SIZE = 2**20
-"""About how many numbers a chunk of tasks holds at once."""
+"""About how many numbers a chunk of tasks holds at once on a CPU. A GPU needs more to be busy."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,6 @@ class MetaModel(nn.Module):
     """All that meta-training learns."""
 
     group: Tensor  # of each weight's GP hyperparameters
-    layer: Tensor  # of each weight
 
     def __init__(
         self,
@@ -109,9 +108,8 @@ class MetaModel(nn.Module):
         self.inducing_tasks = InducingTasks(
             network, scaling, method.num_inducing_tasks, method.spread
         )
-        layer = network.layer_of_each_weight()
+        layer = torch.tensor(network.layers).repeat_interleave(torch.tensor(network.sizes))
         groups = {"shared": 0 * layer, "layer": layer, "weight": torch.arange(len(layer))}
-        self.register_buffer("layer", layer, persistent=False)
         self.register_buffer("group", groups[method.hyperparameters], persistent=False)
         if method.num_inducing_tasks:
             self.initialiser = Initialiser(self.inducing_tasks, int(self.group.max()) + 1, method)
@@ -120,28 +118,30 @@ class MetaModel(nn.Module):
         self.residual_gp = ResidualGP(len(scaling.x_mean), len(scaling.y_mean))
         self.eval()
 
-    def initialise(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Starting weights, `T x P`, and `T x m x 3` shifts of the residual GP's log variances.
+    def initialise(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Weights, Tensor]:
+        """Starting weights, and `T x m x 3` shifts of the residual GP's log variances.
 
-        With `... x T x P` standard normal `draws`, the weights are samples of that shape.
+        With `T x P` standard normal `draws` the weights are samples. With `S x T x P`, the S sets
+        of T samples follow each other.
         """
-        mean, offsets = self.inducing_tasks.network.mean(), self.inducing_tasks.offsets
-        count, _, num_targets = support.y.shape
-        if not len(offsets) or not support.y.shape[1]:
-            weights, shifts = mean.expand(count, -1), mean.new_zeros(count, num_targets, 3)
-            return (weights if draws is None else weights.expand(*draws.shape[:-2], -1, -1)), shifts
+        network, offsets = self.inducing_tasks.network, self.inducing_tasks.offsets
+        count, shots, num_targets = support.y.shape
+        if not len(offsets) or not shots:
+            weights = network.shared(count * (1 if draws is None else draws.shape[:-2].numel()))
+            return weights, offsets.new_zeros(count, num_targets, 3)
         strategy = self.initialiser.variational_strategy
-        w, variance, _, _ = strategy.interpolate(support)
+        given = strategy.interpolate(support)
+        w = given.weights
         shifts = w[:, 0] @ strategy._variational_distribution.variational_mean.mT
         # θ = μ + wᵀ (θ_u - μ)
         if w.shape[1] == 1:
-            weights = torch.addmm(mean, w[:, 0], offsets)
+            theta = torch.addmm(network.mean(), w[:, 0], offsets)
         else:
-            weights = mean + torch.einsum("tpu,up->tp", w[:, self.group], offsets)
+            theta = network.mean() + torch.einsum("tpu,up->tp", w[:, self.group], offsets)
         if draws is not None:
-            variance = variance if self.method.inner_steps else variance + strategy.noise
-            weights = weights + draws * variance.sqrt()[:, self.group]
-        return weights, shifts.view(count, num_targets, 3)
+            variance = given.variance() + (0 if self.method.inner_steps else strategy.noise)
+            theta = (theta + draws * variance.sqrt()[:, self.group]).flatten(0, -2)
+        return network.split(theta), shifts.view(count, num_targets, 3)
 
     def task_losses(self, values: Tensor, batch: TaskBatch) -> Tensor:
         """Each task's mean loss over its observed points."""
@@ -155,32 +155,32 @@ class MetaModel(nn.Module):
         losses = pointwise(values.flatten(0, 1), y.flatten(0, 1)).view(seen.shape)
         return losses.where(seen, 0.0).sum(1) / seen.sum(1).clamp_min(1)
 
-    def descend(self, weights: Tensor, support: TaskBatch) -> Tensor:
+    def descend(self, weights: Weights, support: TaskBatch) -> Weights:
         """The weights after gradient steps on each task's own support."""
         if not self.method.inner_steps or not support.y.shape[1]:
             return weights
-        is_training, rates = torch.is_grad_enabled(), self.log_inner_lr.exp()[self.layer]
+        network, is_training = self.inducing_tasks.network, torch.is_grad_enabled()
+        rates = (-self.log_inner_lr.exp()).unbind()
         for _ in range(self.method.inner_steps):
             with torch.enable_grad():
-                start = (
-                    weights
-                    if is_training and weights.requires_grad
-                    else weights.detach().requires_grad_()
-                )
-                values, _ = self.inducing_tasks.network(start, support.x)
+                start = weights if is_training else [w.detach().requires_grad_() for w in weights]
                 # Tasks share no weights here, so the gradient of the sum holds each one's own.
-                loss = self.task_losses(values, support).sum()
+                loss = self.task_losses(network(start, support.x)[0], support).sum()
                 second_order = is_training and not self.method.first_order
-                (gradient,) = torch.autograd.grad(loss, start, create_graph=second_order)
-            weights = torch.addcmul(weights, gradient, rates, value=-1)
+                slopes = torch.autograd.grad(
+                    loss, start, create_graph=second_order, materialize_grads=True
+                )
+            steps = zip(slopes, network.layers, weights, strict=True)
+            # The sum takes the slope's memory layout, which its own gradient will have too.
+            weights = [(slope * rates[layer]).add_(w) for slope, layer, w in steps]
         return weights
 
-    def adapted(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def adapted(self, support: TaskBatch, draws: Tensor | None = None) -> tuple[Weights, Tensor]:
         """`initialise`, and then `descend`."""
         weights, shifts = self.initialise(support, draws)
         return self.descend(weights, support), shifts
 
-    def outputs(self, weights: Tensor, x: Tensor) -> Outputs:
+    def outputs(self, weights: Weights, x: Tensor) -> Outputs:
         values, features = self.inducing_tasks.network(weights, x)
         return Outputs(x.double(), values.double(), features.double() / features.shape[-1] ** 0.5)
 
@@ -198,7 +198,7 @@ class MetaModel(nn.Module):
         count = 1 if draws is None else len(draws)
         if draws is not None:
             support = TaskBatch(*(t.repeat(count, 1, 1) for t in support))
-            weights, x = weights.flatten(0, 1), x.repeat(count, 1, 1)
+            x = x.repeat(count, 1, 1)
         values, _ = self.inducing_tasks.network(self.descend(weights, support), x)
         return values.unflatten(0, (count, -1))
 
@@ -211,13 +211,19 @@ class MetaModel(nn.Module):
         mean, variance, misfit = residual.marginals(hyper, seen, support, asked)
         return mean, variance * self.residual_gp.task_scale(misfit, support.mask.sum(1))[:, None]
 
+    def chunk_size(self, shots: int, queries: int) -> int:
+        """How many tasks to predict at once."""
+        inducing = self.inducing_tasks
+        points = shots * (len(inducing) + 1) + queries
+        size = len(self.group) + points * inducing.network.width
+        size += len(inducing.scaling.y_mean) * evidence_size(shots)
+        room = CHUNK_SIZE if inducing.offsets.is_cpu else 64 * CHUNK_SIZE
+        # Each chunk reads all inducing tasks' weights, so it may as well be as large as they are.
+        return max(max(room, inducing.offsets.numel()) // size, 1)
+
     def in_chunks(self, function: Callable[..., T], support: TaskBatch, x: Tensor) -> T:
         """`function(support, x)`, a few tasks at a time, so that memory stays bounded."""
-        network, (count, shots, num_targets) = self.inducing_tasks.network, support.y.shape
-        points = shots * (len(self.inducing_tasks) + 1) + x.shape[1]
-        size = len(self.layer) + points * network.width + num_targets * evidence_size(shots)
-        # Each chunk reads all inducing tasks' weights, so it may as well be as large as they are.
-        step = max(max(CHUNK_SIZE, self.inducing_tasks.offsets.numel()) // size, 1)
+        count, step = len(x), self.chunk_size(support.x.shape[1], x.shape[1])
         if step >= count:
             return function(support, x)
         parts = [slice(start, start + step) for start in range(0, count, step)]
@@ -228,7 +234,7 @@ class MetaModel(nn.Module):
         draws = None
         if self.method.variant == "bayes":
             samples = () if self.method.residual else (NUM_TRAINING_DRAWS,)
-            draws = support.y.new_empty(*samples, len(support.y), len(self.layer)).normal_()
+            draws = support.y.new_empty(*samples, len(support.y), len(self.group)).normal_()
         if not self.method.residual:
             values = self.sampled_values(support, query.x, draws)
             return torch.stack([self.task_losses(sample, query) for sample in values]).mean()

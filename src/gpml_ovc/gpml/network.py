@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+Weights = list[Tensor]
+"""For each of a network's task parameters, `T x ...` values."""
+
 
 class FourierFeatures(nn.Module):
     """The inputs, followed by small sinusoids of them, from which fine detail is quick to learn."""
@@ -76,6 +79,8 @@ class TaskNetwork(nn.Module):
             )
         self.shapes = [trainable[name].shape for name in self.names]
         self.sizes = [shape.numel() for shape in self.shapes]
+        owners = [name.rpartition(".")[0] for name in self.names]
+        self.layers = [list(dict.fromkeys(owners)).index(owner) for owner in owners]
         self.width = max(max(p.shape, default=1) for p in trainable.values())  # of a layer, at most
         layers = list(self.module) if type(self.module) is nn.Sequential else []
         self._is_mlp = bool(layers) and all(type(m) in (nn.Linear, *_ROWWISE) for m in layers)
@@ -86,24 +91,28 @@ class TaskNetwork(nn.Module):
     def train(self, mode: bool = True) -> "TaskNetwork":
         return super().train(False)
 
+    def shared(self, count: int) -> Weights:
+        """The task weights as they stand in the network, for so many tasks."""
+        parameters = map(self.module.get_parameter, self.names)
+        return [parameter.expand(count, *parameter.shape) for parameter in parameters]
+
     def mean(self) -> Tensor:
-        """The task weights as they stand in the network, as one vector."""
+        """The same, as one vector."""
         return torch.cat([self.module.get_parameter(name).flatten() for name in self.names])
 
-    def layer_of_each_weight(self) -> Tensor:
-        owners = [name.rpartition(".")[0] for name in self.names]
-        layers = [list(dict.fromkeys(owners)).index(owner) for owner in owners]
-        return torch.tensor(layers).repeat_interleave(torch.tensor(self.sizes))
+    def split(self, vectors: Tensor) -> Weights:
+        """`T x P` vectors, cut into parameters."""
+        pieces = zip(vectors.split(self.sizes, dim=-1), self.shapes, strict=True)
+        return [piece.view(len(vectors), *shape) for piece, shape in pieces]
 
-    def forward(self, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs and features for `T x P` weights, at `T x n x d` inputs or shared `n x d` ones.
+    def forward(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs and features, at `T x n x d` inputs or shared `n x d` ones.
 
         The features are what enters the last linear layer, or the outputs if there is none.
         """
-        pieces = zip(self.names, weights.split(self.sizes, dim=-1), self.shapes, strict=True)
-        named = {name: piece.view(-1, *shape) for name, piece, shape in pieces}
+        named = dict(zip(self.names, weights, strict=True))
         if self._is_mlp:
-            return self._run_mlp(named, x, len(weights))
+            return self._run_mlp(named, x, len(weights[0]))
         return vmap(self._run_one, in_dims=(0, 0 if x.dim() == 3 else None))(named, x)
 
     def _run_mlp(self, named: dict[str, Tensor], x: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -145,7 +154,7 @@ class TaskNetwork(nn.Module):
         ]
         if not coupled:
             try:
-                output = self(self.mean()[None], x)[0]
+                output = self(self.shared(1), x)[0]
             except RuntimeError as error:
                 raise ValueError(
                     f"Expected a network that takes n x {x.shape[-1]} inputs and works under "

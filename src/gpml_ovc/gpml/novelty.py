@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..ovc.linalg import add_diagonal, cholesky, inner, whiten
+from ..ovc.linalg import cholesky, inner, whiten
 from ..ovc.prior import floored
 from .residual import IGNORED, Hyperparameters, Outputs, ResidualGP, unit_matern
 from .tasks import TaskBatch
@@ -26,6 +26,7 @@ _KERNELS = [
     *itertools.product([1.0], (0.01, 0.1, 1.0), [0.0], (1.0, 3.0, 9.0)),
     *itertools.product([0.0], [1.0], (1e-4, 3e-3, 0.03, 0.3), (0.25, 0.5, 1, 2, 4, 8, 16)),
 ]
+NUM_KERNELS = len(_KERNELS)
 _SCALES = (3, 1, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4)
 # A task's scale, the variance of its level, and their chance for a rival and under `own_units`
 _UNITS = [
@@ -42,7 +43,7 @@ def chance_of_novelty(num_tasks: int) -> float:
 
 def evidence_size(num_points: int) -> int:
     """How many covariances `infer` holds for one target of one task."""
-    return len(_KERNELS) * min(num_points, MOST_EVIDENCE) ** 2
+    return NUM_KERNELS * min(num_points, MOST_EVIDENCE) ** 2
 
 
 def infer(gp: ResidualGP, shift: Tensor, support: Outputs, batch: TaskBatch) -> Hyperparameters:
@@ -66,7 +67,7 @@ def infer(gp: ResidualGP, shift: Tensor, support: Outputs, batch: TaskBatch) -> 
     confidence = gp.confidence.where(share > 0, 2.0)
     scores, roughness = _evidence(kernels, scale, level, confidence, support, y, mask)
 
-    prior = (gp.novelty / len(_KERNELS) * as_rival).repeat(1, len(_KERNELS), 1, 1)
+    prior = (gp.novelty / NUM_KERNELS * as_rival).repeat(1, NUM_KERNELS, 1, 1)
     prior[:, :1] += (1 - gp.novelty) * as_own.where(gp.own_units, 1 - level)
     chances = (scores + prior.log()).flatten(0, 1).softmax(0).view_as(scores)
     weights = (chances * roughness * scale.square()).sum(0)  # of each kernel
@@ -95,10 +96,12 @@ def _covariances(kernels: Hyperparameters, support: Outputs) -> Tensor:
     """The `kernels x T x m x k x k` covariances of f, from one matrix of each kind."""
     x, _, features = support
     own = x.unsqueeze(1) * kernels.stretch[0].unsqueeze(-2)
+    # The rivals' kernels depend on the distance alone.
     stretches = sorted({kernel[-1] for kernel in _KERNELS})
-    stretched = x.new_tensor(stretches).view(-1, 1, 1, 1, 1) * math.sqrt(5 / x.shape[-1])
-    stretched = stretched * x.unsqueeze(1)
-    isotropic = unit_matern(stretched, stretched).expand(-1, -1, own.shape[1], -1, -1)
+    distances = torch.cdist(x, x).unsqueeze(1) * math.sqrt(5 / x.shape[-1])
+    stretched = x.new_tensor(stretches).view(-1, 1, 1, 1, 1) * distances
+    isotropic = unit_matern(stretched.view(-1, 1), x.new_zeros(1, 1)).view_as(stretched)
+    isotropic = isotropic.expand(-1, -1, own.shape[1], -1, -1)
     materns = [unit_matern(own, own), *(isotropic[stretches.index(k[-1])] for k in _KERNELS[1:])]
     linear = inner(features, features).unsqueeze(1)
     covariances = torch.stack(materns).mul_(kernels.matern_variance[..., None, None])
@@ -121,18 +124,24 @@ def _evidence(
     """
     covariances, seen, count = _covariances(kernels, support), mask.mT, mask.sum(1)
     noise = floored(kernels.noise.unsqueeze(-1), covariances.diagonal(0, -2, -1))
-    lower = cholesky(add_diagonal(covariances, noise.where(seen, IGNORED)))
+    covariances.diagonal(0, -2, -1).add_(noise.where(seen, IGNORED))
+    lower = cholesky(covariances)
     columns = torch.stack([y.mT, support.values.mT, seen], dim=-2) * seen.unsqueeze(-2)
-    targets, values, ones = whiten(columns, lower).unbind(-2)
-    errors = targets / scale.unsqueeze(-1) - kernels.trust.unsqueeze(-1) * values
+    pair, ones = whiten(columns, lower).split([2, 1], dim=-2)
 
-    # The level is a term of rank one: Sherman and Morrison's formula, and the determinant lemma
-    precision = ones.square().sum(-1) + scale.square() / level.clamp_min(1e-100)
-    offset = (errors * ones).sum(-1) / precision
-    squares = (errors - offset.unsqueeze(-1) * ones).square().sum(-1)
-    squares = squares + (offset * scale).square() / level.clamp_min(1e-100)
+    # Split the targets and the network's values into a constant, which the level may explain, and
+    # the rest. The error of each unit is a combination of the two.
+    precision = ones.square().sum(-1, keepdim=True) + 1e-100
+    constants = (pair * ones).sum(-1, keepdim=True) / precision
+    rest = pair - constants * ones
+    (yy, gg), yg = rest.square().sum(-1).unbind(-1), rest.prod(-2).sum(-1)
+    a, b, precision = 1 / scale, kernels.trust, precision[..., 0, 0]
+    offset = a * constants[..., 0, 0] - b * constants[..., 1, 0]
+    inflation = 1 + level * a.square() * precision
+    squares = (a * (a * yy - 2 * b * yg) + b.square() * gg).clamp_min(0)
+    squares = squares + offset.square() * precision / inflation
     half_log_det = (lower.diagonal(0, -2, -1).log() * seen).sum(-1) + count * scale.abs().log()
-    half_log_det = half_log_det + torch.log1p(level * ones.square().sum(-1) / scale.square()) / 2
+    half_log_det = half_log_det + inflation.log() / 2
 
     total = confidence + count
     score = torch.lgamma(total / 2) - torch.lgamma(confidence / 2) - count / 2 * confidence.log()

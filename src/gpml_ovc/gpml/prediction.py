@@ -70,7 +70,7 @@ def _network_alone(
     if model.method.variant == "bayes":  # the same draws for every task and call
         generator = torch.Generator().manual_seed(0)
         draws = torch.randn(
-            NUM_TEST_DRAWS, 1, len(model.layer), generator=generator, device="cpu"
+            NUM_TEST_DRAWS, 1, len(model.group), generator=generator, device="cpu"
         ).to(query)
 
     def sample(support: TaskBatch, x: Tensor) -> Tensor:

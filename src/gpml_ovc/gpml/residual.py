@@ -128,7 +128,7 @@ class ResidualGP(nn.Module):
         self.log_stretch = nn.Parameter(torch.full((num_targets, num_inputs), stretch))
         self.log_confidence = nn.Parameter(torch.full((num_targets,), 3.0))
         self.register_buffer("calibration", torch.ones(65, num_targets))
-        self.register_buffer("novelty", torch.tensor(0.0))
+        self.register_buffer("novelty", torch.tensor(0.5))
         self.register_buffer("own_units", torch.tensor(False))
 
     def forward(self, shift: Tensor) -> Hyperparameters:

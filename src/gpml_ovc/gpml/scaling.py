@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ovc.linalg import spread_of
-from .tasks import TaskBatch, Tasks
+from ..ovc.rows import ArrayLike
+from .tasks import TaskBatch, Tasks, as_points
 
 
 class Scaling(nn.Module):
@@ -37,6 +38,10 @@ class Scaling(nn.Module):
             scaling.y_mean = torch.stack([y.mean() for y in columns])
             scaling.y_scale = torch.stack([spread_of(y) for y in columns])
         return scaling
+
+    def as_support(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
+        """A support in the user's units, checked, as `... x k x d` and `... x k x m` tensors."""
+        return as_points(x, y, " of the support", (self.x_mean, self.y_mean))
 
     def inputs(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return ((x - self.x_mean) / self.x_scale).to(dtype)

@@ -27,9 +27,15 @@ class Interpolation(NamedTuple):
     """A task's value given u: mean + weights · (u - prior mean of u) + N(0, variance)."""
 
     weights: Tensor  # T x ... x n_u
-    variance: Tensor  # T x ...
-    mean: Tensor  # T x ...
-    inducing_mean: Tensor  # T x ... x n_u
+    mean: Tensor  # T x ... x (n_u + 1): the prior means of u, and then of the task
+    covariance: Tensor  # their prior covariance, in float64
+    features: Tensor  # T x ... x 1 x n_u: L⁻¹ k_ut
+
+    def variance(self) -> Tensor:
+        prior = self.covariance[..., -1, -1]
+        # Equation 3 mixes two kernels, so the difference can be negative.
+        left = prior - squared_norms(self.features)[..., 0]
+        return left.maximum(1e-6 * prior).to(self.weights.dtype)
 
 
 class InducingTaskStrategy(_VariationalStrategy):
@@ -70,6 +76,7 @@ class InducingTaskStrategy(_VariationalStrategy):
 
     @property
     def noise(self) -> Tensor:
+        """The variance of the noise on u."""
         return self.log_noise.exp() + 1e-6
 
     @property
@@ -82,6 +89,7 @@ class InducingTaskStrategy(_VariationalStrategy):
 
     @property
     def variational_distribution(self) -> torch.distributions.Distribution:
+        """q(u), which starts as the prior."""
         if not self.variational_params_initialized:
             with torch.no_grad():
                 self._variational_distribution.initialize_variational_distribution(
@@ -111,25 +119,15 @@ class InducingTaskStrategy(_VariationalStrategy):
         # w = (K_uu + σ_n² I)⁻¹ k_ut. A task with no points keeps its prior.
         features = whiten(across * (count > 0)[..., None][extra], lower)
         weights = unwhiten_dual(features, lower).squeeze(-2)
-        # Equation 3 mixes two kernels, so this can be negative.
-        variance = covariance[..., -1, -1] * (
-            1 - squared_norms(features)[..., 0] / covariance[..., -1, -1]
-        ).clamp_min(1e-6)
-        return Interpolation(
-            weights.to(rows.dtype),
-            variance.to(rows.dtype),
-            joint.mean[..., -1],
-            joint.mean[..., :-1],
-        )
+        return Interpolation(weights.to(rows.dtype), joint.mean, covariance, features)
 
     def __call__(self, x: Tensor, prior: bool = False, **_: Any) -> MultivariateNormal:
         tasks = self.inducing_tasks
         batch = TaskBatch.unpack(x, len(tasks.scaling.x_mean), len(tasks.scaling.y_mean))
-        weights, variance, mean, inducing_mean = self.interpolate(
-            tasks.scaling(batch, tasks.pivots.dtype)
-        )
+        given = self.interpolate(tasks.scaling(batch, tasks.pivots.dtype))
         u = read_moments(self.prior_distribution if prior else self.variational_distribution)
-        mean = mean + (weights * (u.mean.to(weights) - inducing_mean)).sum(-1)
-        variance = variance + (weights.unsqueeze(-1) * u.root.to(weights)).sum(-2).square().sum(-1)
+        w = given.weights
+        mean = given.mean[..., -1] + (w * (u.mean.to(w) - given.mean[..., :-1])).sum(-1)
+        variance = given.variance() + squared_norms(w.unsqueeze(-2) @ u.root.to(w))[..., 0]
         mean, variance = (t.movedim(0, -1) for t in torch.broadcast_tensors(mean, variance))
         return MultivariateNormal(mean, DiagLinearOperator(variance.contiguous()))

@@ -1,7 +1,7 @@
 """Collections of small related data sets."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,8 +50,8 @@ class TaskBatch(NamedTuple):
 class Tasks:
     """Tasks with d inputs and m targets, each seen at its own points.
 
-    Build them with `from_pairs`, `from_frame` or `from_function`. An integer index gives one
-    task's `(x, y)`; a slice or a list of indices gives more `Tasks`.
+    Build them with `from_pairs`, `from_frame` or `from_function`. A position, or a name that is
+    text, gives one task's `(x, y)`; a slice or a list of either gives more `Tasks`.
 
     Attributes:
         names: A label for each task: its position, or its value in the frame's task column.
@@ -67,7 +67,7 @@ class Tasks:
         names: Sequence[Hashable] | None = None,
         encoding: frames.Encoding | None = None,
     ) -> None:
-        """The rows of all tasks, one task after another. Rows with no target are dropped."""
+        # x and y hold the rows of all tasks, one task after another.
         observed = ~y.isnan().all(-1)
         owners = torch.repeat_interleave(sizes)[observed]
         self.x, self.y, self.dtype = x[observed], y[observed], dtype
@@ -79,6 +79,11 @@ class Tasks:
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> "Tasks":
         """From `k x d` inputs and `k x m` targets for each task. Flat vectors are one column."""
+        if hasattr(pairs, "columns"):
+            raise TypeError(
+                "Expected (x, y) pairs, but got a data frame. Use "
+                "Tasks.from_frame(frame, task=..., x=..., y=...)."
+            )
         xs: list[Tensor] = []
         ys: list[Tensor] = []
         is_single = True
@@ -111,7 +116,8 @@ class Tasks:
         Args:
             frame: The data. Targets may be missing.
             task: The column that says which task a row belongs to.
-            x: Input columns: numbers, dates or categories.
+            x: Input columns: numbers, dates or categories. Text that all reads as numbers is
+                numeric, unless its dtype is "category".
             y: Target columns.
             order_by: The column that orders each task's rows, for forecasting. By default the
                 first date among the inputs, or else the frame's own order.
@@ -139,10 +145,12 @@ class Tasks:
 
     @property
     def num_inputs(self) -> int:
+        """The number of inputs, d, after a frame's columns have been encoded."""
         return self.x.shape[-1]
 
     @property
     def num_targets(self) -> int:
+        """The number of targets, m."""
         return self.y.shape[-1]
 
     def __len__(self) -> int:
@@ -155,16 +163,26 @@ class Tasks:
         )
 
     def __getitem__(
-        self, index: int | slice | Sequence[int] | Tensor
+        self, index: int | str | slice | Sequence[int | str] | Tensor
     ) -> "tuple[Tensor, Tensor] | Tasks":
-        chosen = torch.arange(len(self), device=self.sizes.device)[index]
+        chosen = torch.arange(len(self), device=self.sizes.device)[self._positions(index)]
         return self.subset(chosen) if chosen.dim() else next(iter(self.subset(chosen[None])))
+
+    def _positions(self, index: Any) -> Any:
+        if isinstance(index, list):
+            return [self._positions(item) for item in index]
+        if not isinstance(index, str):
+            return index
+        if index not in self.names:
+            raise KeyError(f"Expected a task's name, such as {self.names[0]!r}, but got {index!r}.")
+        return self.names.index(index)
 
     def __repr__(self) -> str:
         widths = f"d={self.num_inputs}, m={self.num_targets}"
         return f"Tasks({len(self)} tasks, {len(self.x)} rows, {widths})"
 
     def subset(self, chosen: Tensor) -> "Tasks":
+        """The tasks at these positions."""
         sizes = self.sizes[chosen]
         shift = torch.repeat_interleave(self.starts[chosen] - (sizes.cumsum(0) - sizes), sizes)
         rows = shift + torch.arange(len(shift), device=shift.device)
@@ -176,8 +194,8 @@ class Tasks:
         return self.subset(even_sample(len(self), count, self.sizes.device))
 
     def to(self, device: torch.device | str) -> "Tasks":
-        tensors = (tensor.to(device) for tensor in (self.x, self.y, self.sizes))
-        x, y, sizes = tensors
+        """The same tasks on another device."""
+        x, y, sizes = (tensor.to(device) for tensor in (self.x, self.y, self.sizes))
         return Tasks(x, y, sizes, self.dtype, self.names, self.encoding)
 
     def gather(self, chosen: Tensor, positions: Tensor, valid: Tensor) -> TaskBatch:

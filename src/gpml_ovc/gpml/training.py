@@ -99,6 +99,7 @@ def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episod
     """A function that takes one Adam step at a given rate, and says whether it could."""
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), fused=True)
+    excess = parameters[0].new_ones((), dtype=torch.float32)
 
     def step(episodes: Episodes, rate: float) -> bool:
         optimiser.zero_grad()
@@ -106,9 +107,12 @@ def make_step(model: MetaModel, max_grad_norm: float | None) -> Callable[[Episod
             model.training_loss(*episodes).backward()
         except NotPSDError:
             return False
-        norm = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
-        if not norm.isfinite():
+        slopes = [p.grad for p in parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(slopes, foreach=True).item()
+        if not math.isfinite(norm):
             return False
+        # Fused Adam divides by this as it goes, which clips without another pass over the slopes.
+        optimiser.grad_scale = excess.fill_(max(norm / (max_grad_norm or math.inf), 1))  # type: ignore[attr-defined]
         optimiser.param_groups[0]["lr"] = rate
         optimiser.step()
         return True
