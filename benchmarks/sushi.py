@@ -21,7 +21,7 @@ FEATURES = ["style", "major group", "minor group", "heaviness", "eaten", "price"
 def read_ratings(folder):
     """One row per rating: the user, the sushi's features, and the score from 0 to 4."""
     items = pd.read_csv(folder / "sushi3.idata", sep="\t", names=["id", "name", *FEATURES])
-    items["minor group"] = items["minor group"].astype("category")
+    items["minor group"] = items["minor group"].astype(str).astype("category")
     scores = np.loadtxt(folder / "sushi3b.5000.10.score", ndmin=2)
     users, kinds = np.nonzero(scores >= 0)
     rated = items.set_index("id").loc[kinds, FEATURES].reset_index(drop=True)

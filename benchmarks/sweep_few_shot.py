@@ -133,8 +133,8 @@ def meta_step(case, bare):
 
 
 def maml_step(case, bare):
-    """The peer is MAML through `torch.func`."""
-    model = case.learner(num_inducing_tasks=0, residual=False).model
+    """MAML with a fixed step size. The peer does the same through `torch.func`."""
+    model = case.learner(num_inducing_tasks=0, residual=False, learn_inner_lr=False).model
     network, data = case.network().to(case.device, case.dtype), case.data(case.shots + case.queries)
     return {"ours": _step_on(model, case), "peer": maml_with_torch_func(network, *data, case.shots)}
 

@@ -20,6 +20,7 @@ from ..ovc.cloning import clone
 from ..ovc.snapshot import detached
 from . import novelty
 from .meta import MetaModel
+from .network import Weights
 from .residual import Hyperparameters, Outputs
 from .tasks import TaskBatch
 
@@ -28,19 +29,18 @@ class NetworkFeatures(InputTransform):
     """Maps x to [unit-scale x, 1, the frozen network's features, its outputs]."""
 
     transform_on_train = transform_on_eval = transform_on_fantasize = True
-    weights: Tensor
 
-    def __init__(self, model: MetaModel, weights: Tensor) -> None:
+    def __init__(self, model: MetaModel, weights: Weights) -> None:
         super().__init__()
         self.network = clone(model.inducing_tasks.network).requires_grad_(False)
         self.scaling = clone(model.inducing_tasks.scaling)
-        self.register_buffer("weights", weights)
+        for own, adapted in zip(self.network.shared(1), weights, strict=True):
+            own.copy_(adapted.detach())
 
     def transform(self, X: Tensor) -> Tensor:
-        x = self.scaling.inputs(X.flatten(0, -2), self.weights.dtype)
-        values, features = (
-            tensor[0] for tensor in self.network(self.network.split(self.weights), x)
-        )
+        weights = self.network.shared(1)
+        x = self.scaling.inputs(X.flatten(0, -2), weights[0].dtype)
+        values, features = (tensor[0] for tensor in self.network(weights, x))
         columns = [x, x.new_ones(len(x), 1), features / features.shape[-1] ** 0.5, values]
         return torch.cat(columns, dim=-1).unflatten(0, X.shape[:-1]).to(X.dtype)
 
@@ -60,11 +60,10 @@ class NetworkMean(Mean):
 
 
 @detached
-def _learn_task(model: MetaModel, support: TaskBatch) -> tuple[Tensor, Hyperparameters, Outputs]:
+def _learn_task(model: MetaModel, support: TaskBatch) -> tuple[Weights, Hyperparameters, Outputs]:
     weights, shifts = model.adapted(support)
     seen = model.outputs(weights, support.x)
-    vector = torch.cat([piece.reshape(1, -1) for piece in weights], dim=1)
-    return vector, novelty.infer(model.residual_gp, shifts, seen, support), seen
+    return weights, novelty.infer(model.residual_gp, shifts, seen, support), seen
 
 
 def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, Any]) -> Model:

@@ -7,6 +7,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from ..ovc.stationary import _squared_distance
 from .completion import Completion
 from .tasks import EndlessTasks, Tasks
 
@@ -40,9 +41,9 @@ class TaskKernel(Kernel):
             return ((a - b).square() * rate).sum(-1).exp()
         if rate.shape[-1] > 1:
             scaled = a / self.lengthscale
-            distances = _squared_distances(scaled, scaled if b is a else b / self.lengthscale)
-            return distances.mul(-0.5 / a.shape[-1]).exp_()
-        return _Decay.apply(_squared_distances(a, b), rate)
+            distances = _squared_distance(scaled, scaled if b is a else b / self.lengthscale)
+            return distances.relu_().mul(-0.5 / a.shape[-1]).exp_()
+        return _Decay.apply(_squared_distance(a, b).relu_(), rate)
 
     @classmethod
     def from_tasks(
@@ -81,12 +82,6 @@ class TaskKernel(Kernel):
                 "of the tasks. Outputs at common inputs need no encoding: pass them directly."
             )
         return self.completion(tasks.padded()).flatten(1).to(self.raw_lengthscale)
-
-
-def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    norms = (a * a).sum(-1, keepdim=True)
-    others = norms if b is a else (b * b).sum(-1, keepdim=True)
-    return (a @ (-2 * b).mT).add_(norms).add_(others.mT).relu_()
 
 
 class _Decay(torch.autograd.Function):
