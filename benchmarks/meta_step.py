@@ -1,5 +1,7 @@
 """One second-order meta-step on 32 five-shot tasks, with a 40-40 ReLU network in float32."""
 
+import statistics
+
 import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
@@ -10,7 +12,7 @@ from gpml_ovc.gpml.episodes import Episodes
 from gpml_ovc.gpml.tasks import TaskBatch
 from gpml_ovc.gpml.training import make_step
 
-from .common import median_seconds, options, show
+from .common import Clock, options, show, timed
 from .task_families import cosine
 
 TASKS, SHOTS, RATE = 32, 5, 0.01
@@ -57,9 +59,11 @@ def maml_with_torch_func(model, x, y, shots):
     return step
 
 
-def gpml(x, y, **settings):
+def gpml(x, y, compiled=False, **settings):
     tasks = Tasks.from_pairs(zip(x, y, strict=True))
     model = GPML(network(x.device), **settings).fit(tasks, SHOTS, steps=1).model
+    if compiled:
+        model.training_loss = torch.compile(model.training_loss)
     support, query = (
         TaskBatch.of(*pair) for pair in zip(x.chunk(2, 1), y.chunk(2, 1), strict=True)
     )
@@ -70,8 +74,24 @@ def gpml(x, y, **settings):
     return lambda: step(episodes, 1e-3)
 
 
+def interleaved_ms(functions, device, budget):
+    """Median times of functions that take turns. A turn is long enough for caches to warm up."""
+    times, clock = {name: [] for name in functions}, Clock(device)
+    while min(map(len, times.values())) < 4 or clock.seconds < budget:
+        for name, function in functions.items():
+            end = clock.seconds + min(budget, 0.03)
+            while True:
+                start = clock.seconds
+                with clock:
+                    function()
+                if clock.seconds >= end:
+                    break
+            times[name].append(clock.seconds - start)
+    return {name: 1e3 * statistics.median(each[1:]) for name, each in times.items()}
+
+
 def main():
-    args = options(__doc__)
+    args = options(__doc__, compile=(0, "1 to time the default under torch.compile too"))
     x, y = (tensor.to(args.device, torch.float32) for tensor in cosine(TASKS, 2 * SHOTS))
     steps = {
         "MAML, torch.func": maml_with_torch_func(network(x.device), x, y, SHOTS),
@@ -84,7 +104,11 @@ def main():
         steps["MAML, higher"] = maml_with_higher(x, y)
     except ImportError:
         print("higher is not installed, so its row is missing.")
-    ms = {name: 1e3 * median_seconds(step, 0 if args.quick else 2) for name, step in steps.items()}
+    if args.compile:
+        steps["GPML, 16, residual GP, compiled"] = step = gpml(x, y, compiled=True)
+        seconds, _ = timed(step)
+        print(f"Compiling took {seconds:.0f} s.")
+    ms = interleaved_ms(steps, args.device, 0 if args.quick else 10)
     slow, fast = ms.get("MAML, higher", float("nan")), ms["MAML, torch.func"]
     rows = [
         {"method": name, "ms": time, "higher / this": slow / time, "this / torch.func": time / fast}

@@ -5,7 +5,6 @@ checks, scaling, padding or hyperparameters, and gets the default network's Four
 """
 
 import re
-import statistics
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -26,8 +25,8 @@ from gpml_ovc.gpml.scaling import Scaling
 from gpml_ovc.gpml.tasks import TaskBatch
 from gpml_ovc.gpml.training import make_step
 
-from .common import Clock, options, show
-from .meta_step import maml_with_torch_func
+from .common import options, show
+from .meta_step import interleaved_ms, maml_with_torch_func
 
 
 @dataclass(frozen=True)
@@ -234,17 +233,6 @@ def plan(device, quick):
     ]
 
 
-def interleaved_ms(functions, device, budget):
-    """Median times of functions that take turns, after a turn to warm up."""
-    times = {name: [] for name in functions}
-    while len(times["ours"]) < 4 or sum(map(sum, times.values())) < budget:
-        for name, function in functions.items():
-            with (clock := Clock(device)):
-                function()
-            times[name].append(clock.seconds)
-    return {name: 1e3 * statistics.median(each[1:]) for name, each in times.items()}
-
-
 def main():
     args = options(__doc__, only=("", "a regular expression for the calls and cases to run"))
     rows = []
@@ -252,7 +240,7 @@ def main():
         label = ", ".join(f"{name}={value}" for name, value in change.items()) or "usual"
         if re.search(args.only, f"{call.__name__} {label}"):
             bare = Bare(case)
-            ms = interleaved_ms(call(case, bare), args.device, 0 if args.quick else 0.4)
+            ms = interleaved_ms(call(case, bare), args.device, 0 if args.quick else 0.6)
             ratios = {f"over {k}": ms["ours"] / ms.get(k, torch.nan) for k in ("floor", "peer")}
             about = {"call": call.__name__, "case": label, "weights": bare.num_weights}
             rows.append({**about, "ms": ms["ours"], **ratios})

@@ -138,7 +138,7 @@ METHODS = {
 def main():
     args = loop_options(
         __doc__,
-        seeds=40,
+        seeds=30,
         evaluations=(30, "per run"),
         steps=(800, "of training on the past tasks"),
     )
