@@ -116,12 +116,13 @@ def search(prepare, args, clock, **settings):
     with clock:
         rate = prepare(past, pool, args, **settings)
     chosen = pool.new_empty(0, dtype=torch.long)
-    for count in range(1, 1 + (RANDOM_STARTS + 1 if args.quick else args.evaluations)):
+    for count in range(1, 1 + (5 if args.quick else args.evaluations)):
         with clock:
             ratings = rate(pool[chosen], -errors[chosen])
             ratings = (shuffled if ratings is None else ratings).index_fill(0, chosen, -torch.inf)
             chosen = torch.cat([chosen, ratings.argmax()[None]])
-        yield count, (errors[chosen].min() - errors.min()) / (errors.median() - errors.min())
+        if count > RANDOM_STARTS:  # the first regrets would swamp the plot
+            yield count, (errors[chosen].min() - errors.min()) / (errors.median() - errors.min())
 
 
 METHODS = {
@@ -143,7 +144,7 @@ def main():
         steps=(800, "of training on the past tasks"),
     )
     traces = compare("XGBoost tuning", "regret", METHODS, args)
-    along = traces[traces.evaluations.isin((1, 5, 10, 20, 30))]
+    along = traces[traces.evaluations.isin((5, 10, 20, 30))]
     table = along.groupby(["method", "evaluations"], sort=False).score.agg(["mean", "sem"])
     cells = table.apply(lambda row: "{:.3f} ± {:.3f}".format(*row), axis=1).unstack(sort=False)
     show("Regret by the number of evaluations", cells.reset_index())
