@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .gpml.learner import GPML
 from .gpml.tasks import Tasks
-from .ovc.rows import ArrayLike
+from .ovc.arrays import ArrayLike
 
 try:
     from matplotlib import pyplot

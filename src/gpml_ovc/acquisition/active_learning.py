@@ -12,9 +12,9 @@ from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_tr
 from torch import Tensor
 
 from ..models.state import State
+from ..ovc.arrays import ArrayLike
 from ..ovc.linalg import chunk_size, squared_norms, whiten
 from ..ovc.process import Prediction
-from ..ovc.rows import ArrayLike
 from ..ovc.snapshot import detached
 from .tools import Mirror, as_inputs_of, as_pending, plain_states
 

@@ -17,10 +17,11 @@ from botorch.utils.transforms import match_batch_shape, t_batch_mode_transform
 from torch import Tensor
 
 from ..models.state import State
+from ..ovc.arrays import ArrayLike
 from ..ovc.linalg import squared_norms, whiten
 from ..ovc.observer import two_point
 from ..ovc.process import Prediction
-from ..ovc.rows import ArrayLike, Rows
+from ..ovc.rows import Rows
 from . import pools
 from .categories import CatDims, Categories
 from .climbing import climb

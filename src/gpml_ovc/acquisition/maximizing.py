@@ -6,7 +6,7 @@ from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
 from botorch.utils.sampling import draw_sobol_samples
 from torch import Tensor
 
-from ..ovc.rows import ArrayLike, as_bounds, by_name
+from ..ovc.arrays import ArrayLike, as_bounds, by_name
 from .climbing import climb
 from .knowledge_gradient import qOnlineKnowledgeGradient
 from .tools import categorical_columns, column_names_of, in_batches, known_inputs

@@ -7,7 +7,8 @@ from botorch.models.model import Model
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from ..ovc.rows import ArrayLike, as_bounds, as_inputs, as_rows, by_name, column_names, observed
+from ..ovc.arrays import ArrayLike, as_bounds, as_inputs, by_name, column_names
+from ..ovc.rows import as_rows, observed
 
 
 class TrustRegion:

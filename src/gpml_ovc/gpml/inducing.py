@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..ovc.arrays import ArrayLike, as_inputs
 from ..ovc.pivoting import even_sample
-from ..ovc.rows import ArrayLike, as_inputs
 from .network import TaskNetwork, default_network
 from .scaling import Scaling
 from .tasks import EndlessTasks, TaskBatch, Tasks

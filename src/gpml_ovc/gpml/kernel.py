@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..ovc.stationary import _squared_distance
+from ..ovc.stationary import squared_distance
 from .completion import Completion
 from .tasks import EndlessTasks, Tasks
 
@@ -41,9 +41,9 @@ class TaskKernel(Kernel):
             return ((a - b).square() * rate).sum(-1).exp()
         if rate.shape[-1] > 1:
             scaled = a / self.lengthscale
-            distances = _squared_distance(scaled, scaled if b is a else b / self.lengthscale)
+            distances = squared_distance(scaled, scaled if b is a else b / self.lengthscale)
             return distances.relu_().mul(-0.5 / a.shape[-1]).exp_()
-        return _Decay.apply(_squared_distance(a, b).relu_(), rate)
+        return _Decay.apply(squared_distance(a, b).relu_(), rate)
 
     @classmethod
     def from_tasks(

@@ -9,7 +9,7 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from ..ovc.rows import ArrayLike, as_inputs
+from ..ovc.arrays import ArrayLike, as_inputs
 from . import episodes, fitting, frames, prediction
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method

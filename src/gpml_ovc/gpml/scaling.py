@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..ovc.arrays import ArrayLike
 from ..ovc.linalg import spread_of
-from ..ovc.rows import ArrayLike
 from .tasks import TaskBatch, Tasks, as_points
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ovc.arrays import ArrayLike, as_inputs, as_tensor, reject
 from ..ovc.pivoting import even_sample
-from ..ovc.rows import ArrayLike, as_inputs, as_tensor, reject
 from . import frames
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from gpytorch.likelihoods import Likelihood, _OneDimensionalLikelihood
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor, nn
 
+from ..ovc.arrays import ArrayLike, as_inputs
 from ..ovc.observer import Observer
-from ..ovc.rows import ArrayLike, as_inputs
 from . import defaults
 from .module_prior import Modules
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..ovc.rows import ArrayLike, Rows, as_rows, as_tensor, reject
+from ..ovc.arrays import ArrayLike, as_tensor, reject
+from ..ovc.rows import Rows, as_rows
 from . import outcomes
 from .module_prior import ModulePrior
 

@@ -20,15 +20,9 @@ from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..ovc.arrays import ArrayLike, as_inputs, by_name, column_names
 from ..ovc.pivoting import MARGIN
-from ..ovc.rows import (
-    ArrayLike,
-    Rows,
-    as_inputs,
-    by_name,
-    column_names,
-    require_unbatched,
-)
+from ..ovc.rows import Rows, require_unbatched
 from ..ovc.snapshot import detached
 from ..ovc.stream import NUM_RECENT, PivotWeights, Policy
 from ..progress import Progress

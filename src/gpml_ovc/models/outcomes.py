@@ -7,7 +7,8 @@ import torch
 from botorch.models.transforms.outcome import OutcomeTransform
 from torch import Tensor
 
-from ..ovc.rows import Rows, reject
+from ..ovc.arrays import reject
+from ..ovc.rows import Rows
 
 
 def warp(warps: Sequence[OutcomeTransform], rows: Rows, train: bool = False) -> Rows:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..likelihoods import PairwiseLikelihood
+from ..ovc.arrays import ArrayLike, as_tensor, by_name, column_names
 from ..ovc.predictive import IndependentNormals
-from ..ovc.rows import ArrayLike, as_tensor, by_name, column_names
 from ..progress import Progress
 from .draws import FixedDraws, standard_normal_draws
 from .slicing import for_output

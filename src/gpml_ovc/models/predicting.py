@@ -14,10 +14,11 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.models import GP
 from torch import Tensor
 
+from ..ovc.arrays import ArrayLike, as_column, as_inputs, as_noise, by_name
 from ..ovc.linalg import dot, whiten
 from ..ovc.observer import two_point
 from ..ovc.predictive import PredictiveNormal
-from ..ovc.rows import ArrayLike, Rows, as_column, as_inputs, as_noise, as_rows, by_name, observed
+from ..ovc.rows import Rows, as_rows, observed
 from . import observations, outcomes
 from .base import StatefulModule
 from .objectives import log_predictive

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..ovc.rows import ArrayLike, Rows, as_noise, as_rows, observed, require_unbatched
+from ..ovc.arrays import ArrayLike, as_noise
+from ..ovc.rows import Rows, as_rows, observed, require_unbatched
 from ..ovc.snapshot import detached
 from . import defaults, observations, outcomes, storage
 from .base import StatefulModule

@@ -7,7 +7,7 @@ from gpytorch.variational import IndependentMultitaskVariationalStrategy
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from .rows import ArrayLike, as_inputs, as_tensor
+from .arrays import ArrayLike, as_inputs, as_tensor
 
 
 class IndependentOutputsStrategy(IndependentMultitaskVariationalStrategy):

@@ -10,7 +10,8 @@ import torch
 from gpytorch.likelihoods import BernoulliLikelihood, LaplaceLikelihood, Likelihood
 from torch import Tensor, distributions
 
-from .rows import ArrayLike, Rows, as_column, reject
+from .arrays import ArrayLike, as_column, reject
+from .rows import Rows
 
 METHODS = ("natural", "laplace")
 NUM_NODES = 32

@@ -7,9 +7,10 @@ import torch
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
+from .arrays import is_finite, reject
 from .kernels import KernelFunction
 from .linalg import JITTER, add_diagonal
-from .rows import Rows, is_finite, reject
+from .rows import Rows
 
 NOISE_FLOOR = 1e-10
 """The least noise variance, relative to the prior variance."""

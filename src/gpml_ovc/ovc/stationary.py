@@ -30,7 +30,7 @@ class Stationary:
         inputs = a, b, self.stretch, self.variance
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return _Smooth.apply(*inputs, self.nu)
-        return _radial(_squared_distance(*_scaled(a, b, self.stretch)), self.variance, self.nu)[0]
+        return _radial(squared_distance(*_scaled(a, b, self.stretch)), self.variance, self.nu)[0]
 
     def diagonal(self, a: Tensor) -> Tensor:
         return self.variance.expand(a.shape[:-1])
@@ -43,7 +43,8 @@ def _scaled(a: Tensor, b: Tensor, stretch: Tensor) -> tuple[Tensor, Tensor]:
     return scaled, scaled if a is b else (b - centre) * stretch
 
 
-def _squared_distance(a: Tensor, b: Tensor) -> Tensor:
+def squared_distance(a: Tensor, b: Tensor) -> Tensor:
+    """‖a - b‖² for all pairs of rows, which should be centred."""
     # Differences are exact. The expansion below is faster for many rows in several dimensions.
     if a.shape[-1] == 1:
         return (a - b.mT).square_()
@@ -79,7 +80,7 @@ class _Smooth(torch.autograd.Function):
         ctx: Any, a: Tensor, b: Tensor, stretch: Tensor, variance: Tensor, nu: float
     ) -> Tensor:
         scaled = _scaled(a, b, stretch)
-        value, slope = _radial(_squared_distance(*scaled), variance, nu)
+        value, slope = _radial(squared_distance(*scaled), variance, nu)
         ctx.save_for_backward(a, b, stretch, variance, value, slope, *scaled)
         ctx.nu = nu
         return value
@@ -91,7 +92,7 @@ class _Smooth(torch.autograd.Function):
         if torch.is_grad_enabled():  # a second derivative is wanted: redo what it depends on
             a, b = _scaled(raw_a, raw_b, stretch)
             if ctx.nu != math.inf:
-                r = _squared_distance(a, b).clamp_min(1e-60).sqrt()
+                r = squared_distance(a, b).clamp_min(1e-60).sqrt()
                 slope = (
                     variance * (-r).exp() * {2.5: 1 + r, 1.5: 1, 0.5: r / (r * r + 1e-16)}[ctx.nu]
                 )

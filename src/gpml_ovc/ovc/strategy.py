@@ -16,6 +16,7 @@ from gpytorch.variational import (
 from torch import Tensor
 
 from . import algebra, checkpoint, multitask, sites
+from .arrays import ArrayLike, as_inputs
 from .cached_strategy import Cache, CachedStrategy
 from .cloning import clone
 from .distribution import OVCVariationalDistribution, write_moments
@@ -24,7 +25,7 @@ from .linalg import dot
 from .observer import Observer
 from .pivoting import MARGIN
 from .process import Process
-from .rows import ArrayLike, Rows, as_inputs, as_rows, observed, require_unbatched
+from .rows import Rows, as_rows, observed, require_unbatched
 from .snapshot import Snapshot, detached
 from .stream import NUM_RECENT, PivotWeights, Policy, Stream, is_review_due
 from .summary import Summary

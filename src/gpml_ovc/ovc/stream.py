@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from . import algebra, sites
+from .arrays import as_column, reject
 from .linalg import squared_norms, whiten
 from .observer import Observer
 from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weights
 from .prior import Points, floored, floored_for_summary
 from .process import Process
-from .rows import Rows, as_column, reject
+from .rows import Rows
 from .summary import Summary
 
 NUM_RECENT = 32
