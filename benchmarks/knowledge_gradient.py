@@ -3,12 +3,14 @@
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 from botorch.acquisition import qKnowledgeGradient
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.test_functions import Hartmann
 
 from gpml_ovc import OnlineVariationalGP, maximize, qOnlineKnowledgeGradient
 
@@ -109,12 +111,21 @@ def whole_optimisation(size, fantasies, seed, args):
             lambda kind=kind: optimize_acqf(kind(exact, fantasies), bounds, 1, RESTARTS, raw)
         )
         row[f"{name}, value"] = value.item()
-    torch.manual_seed(seed)
-    row["maximize, s"], (_, value) = timed(
-        lambda: maximize(qOnlineKnowledgeGradient(exact, fantasies), bounds, 1, RESTARTS, raw)
-    )
-    row["maximize, value"] = value.item()
     return {**row, "speed-up": row["peer, s"] / row["ours, s"]}
+
+
+def optimisers(fantasies, seed, args):
+    """Our KG for q = 4 on a model of 50 noisy values of Hartmann-6, under each optimiser."""
+    torch.manual_seed(seed)
+    x = torch.rand(50, D).to(args.device)
+    y = Hartmann(negate=True).to(x)(x) + 0.1 * torch.randn(50).to(x)
+    kg = qOnlineKnowledgeGradient(OnlineVariationalGP(x, y).fit(), fantasies)
+    bounds, row = torch.tensor([[0.0] * D, [1.0] * D], device=args.device), {"seed": seed}
+    sizes = (2, 4) if args.quick else (RESTARTS, 256)
+    for optimiser in (maximize, optimize_acqf):
+        seconds, (_, value) = timed(partial(optimiser, kg, bounds, Q, *sizes))
+        row |= {f"{optimiser.__name__}, s": seconds, f"{optimiser.__name__}, value": value.item()}
+    return row
 
 
 def main():
@@ -129,6 +140,7 @@ def main():
     rows = [one_evaluation(size, fantasies, args) for size in sizes]
     show("Value and gradient, ms (NaN: out of memory)", rows)
     seeds = range(1 if args.quick else 3)
+    show("Optimisers", [optimisers(fantasies, seed, args) for seed in range(3 * len(seeds))])
     show("optimize_acqf", [whole_optimisation(sizes[0], fantasies, seed, args) for seed in seeds])
 
 

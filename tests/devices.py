@@ -93,6 +93,19 @@ def count_operations(function):
     return len(seen)
 
 
+def largest_tensor(function):
+    """The bytes of the largest storage behind any result of its operations."""
+    sizes = []
+
+    def see(operation, args, result):
+        tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        sizes.extend(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    with _Operations(see):
+        function()
+    return max(sizes)
+
+
 @contextmanager
 def no_stray_devices():
     """Fail if the package makes a tensor on the default device, rather than on its inputs'.

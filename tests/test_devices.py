@@ -1,5 +1,7 @@
 """What makes the one code path right and fast on a GPU, checked on any device."""
 
+from functools import partial
+
 import pytest
 import torch
 from botorch.acquisition import qLogExpectedImprovement
@@ -20,7 +22,7 @@ from gpml_ovc import (
 from gpml_ovc.acquisition import tools
 
 from .cases import UserGP, data, online_gp, rand
-from .devices import count_operations, count_waits, no_stray_devices
+from .devices import count_operations, count_waits, largest_tensor, no_stray_devices
 
 ACQUISITIONS = {  # each with its number of auxiliary points
     "KG": (lambda gp: qOnlineKnowledgeGradient(gp, 8), 8),
@@ -91,6 +93,24 @@ def test_raw_samples_are_evaluated_in_chunks_with_the_same_values(name, monkeypa
     monkeypatch.setattr(tools, "chunk_size", lambda _: 1000)
     torch.testing.assert_close(function(X), whole)
     assert count_operations(lambda: function(X)) > 5 * launches
+
+
+LARGE_CALLS = {  # each with the number of rows from which it works in chunks
+    "predict": (lambda gp, x: gp.posterior(x).variance, 40_000),
+    "update": (lambda gp, x: gp.update(x, x[:, 0]), 10_000),
+    "level set": (lambda gp, x: LevelSetLookahead(gp, x, 0.0).evaluate_pool(), 400),
+    "pool KG": (lambda gp, x: qOnlineKnowledgeGradient(gp).evaluate_pool(x), 800),
+    "KG": (lambda gp, x: qOnlineKnowledgeGradient(gp, 9)(x.view(-1, 10, 2)), 20_000),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_five_times_the_rows_make_no_tensor_twice_as_large(name, device):
+    if device.type != "cpu":
+        pytest.skip("a GPU's chunks are larger than these inputs")
+    (call, rows), gp = LARGE_CALLS[name], online_gp(*data(300), inducing_points=64)
+    few, many = (largest_tensor(partial(call, gp, rand(n, 2))) for n in (rows, 5 * rows))
+    assert many < 2 * few
 
 
 @pytest.mark.parametrize("likelihood", [None, LogPoissonLikelihood, StudentTLikelihood])

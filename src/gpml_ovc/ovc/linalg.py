@@ -90,6 +90,10 @@ def dot(rows: Tensor, vector: Tensor) -> Tensor:
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Each row's inner product with itself, without a temporary of the rows' size."""
+    if rows.shape[-1] == 1:
+        return rows.squeeze(-1).square()
+    if rows.stride(-1) != 1:  # norms are slow along any dimension but the innermost
+        return rows.square().sum(-1)
     if rows.requires_grad and torch.is_grad_enabled():
         return _SquaredNorms.apply(rows)
     return torch.linalg.vector_norm(rows, dim=-1).square_()

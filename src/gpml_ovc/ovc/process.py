@@ -163,7 +163,7 @@ class Prediction:
         return torch.cat([marginal(self.process.at(Points(*c))) for c in chunks]).view(mean.shape)
 
     def mean(self) -> Tensor:
-        if (mean := self._in_chunks(Prediction.mean)) is not None:
+        if (mean := self._in_chunks(Prediction._mean_alone)) is not None:
             return mean
         mean = self.points.mean
         if not self.process.stages and self.points.features.requires_grad:
@@ -171,6 +171,11 @@ class Prediction:
         for stage, cross in zip(self.process.stages, self.crosses, strict=True):
             mean = mean + dot(cross, stage.weights)
         return mean
+
+    def _mean_alone(self) -> Tensor:
+        """The mean without the crosses, for when no covariance will reuse them."""
+        weights = [stage.weights.unsqueeze(0) for stage in self.process.stages]
+        return self.points.mean + self.process.expand(self.points.features, weights).squeeze(-1)
 
     def factors(self) -> list[tuple[Tensor, Tensor | None]]:
         """(A, B) for each stage, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
@@ -232,11 +237,15 @@ class Prediction:
         return points.mean + shift.squeeze(-1), covariance - explained
 
     def covariance_with(self, other: "Prediction") -> Tensor:
-        """The `n x n_other` covariance. It solves only for the other's points."""
-        covariance = self.process.prior.kernel(self.points.features, other.points.features)
+        """The `... x n x n_other` covariance of these unbatched points with another's.
+
+        It solves only for the other's points, and takes all their batches in one product.
+        """
+        features = other.points.features
+        covariance = self.process.prior.kernel(features.flatten(0, -2), self.points.features)
         for cross, link in zip(self.crosses, other.links(), strict=True):
-            covariance = covariance - inner(cross, link)
-        return covariance
+            covariance = covariance.addmm(link.flatten(0, -2), cross.mT, alpha=-1)
+        return covariance.unflatten(0, features.shape[:-1]).mT
 
     def noisy_root(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The Cholesky factor of the covariance of observations here, and their floored noise."""

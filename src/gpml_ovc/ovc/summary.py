@@ -51,7 +51,7 @@ class Basis:
         rows = rows.unpaired(self.inputs.shape[-1])
         points = self.prior.embed_data(rows.x[even_sample(len(rows), 256, rows.x.device)])
         variance = self.prior.variance(points.features)
-        gaps = (1 - 1e-9) * variance - squared_norms(self.features(points))
+        gaps = (1 - 1e-9) * variance - self.prior.nugget - squared_norms(self.features(points))
         return bool(gaps.mean().maximum(gaps.max() / 8) > self.spacing)
 
     def regression(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
