@@ -50,7 +50,7 @@ class PoolLookahead(AcquisitionFunction):
     @detached
     def _at_pool(self, state: State) -> tuple[Prediction, Tensor, Tensor]:
         if self._cache is None or self._cache[0] is not state:
-            sites = state.process.at(state.prior.embed(self.pool.to(state.basis.inputs)))
+            sites = state.process.merged().at(state.prior.embed(self.pool.to(state.basis.inputs)))
             sites.crosses  # noqa: B018  (computed here, outside any graph)
             self._cache = state, sites, sites.mean(), sites.variance()
         return self._cache[1:]
@@ -61,7 +61,7 @@ class PoolLookahead(AcquisitionFunction):
         """The values of `b x q x d` batches."""
         state, x = self._state(), as_inputs_of(self.model, X)
         sites, mean, variance = self._at_pool(state)
-        values = []
+        state, values = state.merged(), []
         for part in x.flatten(0, -3).split(
             max(chunk_size(x) // (4 * len(self.pool) * x.shape[-2]), 64)
         ):

@@ -271,7 +271,7 @@ class qOnlineKnowledgeGradient(qMultiFidelityKnowledgeGradient):
         mean = mean.unflatten(-1, shape) + (slopes * draws.unsqueeze(-2)).sum(-1)
         if self.objective is None:
             return mean, None
-        variance = state.process.at(points).variance().unflatten(-1, shape)
+        variance = candidates.process.at(points).variance().unflatten(-1, shape)
         return mean, torch.maximum(variance - squared_norms(slopes), 1e-12 * variance)
 
     def _expected_objective(

@@ -49,7 +49,7 @@ def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) ->
     if pool.dim() != 2 or not len(pool):
         raise ValueError(f"Expected an n x d pool with n > 0, but got shape {tuple(pool.shape)}.")
     prior, size = state.prior, len(pool)
-    prediction = state.process.at(prior.embed(torch.cat([pool, others.to(pool)])))
+    prediction = state.process.query(prior.embed(torch.cat([pool, others.to(pool)])))
     features, intercepts = prediction.points.features, weight * prediction.mean()
     noise = prior.noise(state.anticipate(pool)[1])
     scale = weight * (prediction.variance()[:size] + noise).rsqrt()

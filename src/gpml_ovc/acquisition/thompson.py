@@ -45,7 +45,7 @@ class Field:
 
     @classmethod
     def of(cls, state: State, x: Tensor) -> "Field":
-        prior, process = state.prior, state.process
+        prior, process = state.prior, state.process.suited_to(x)
         anchors = process.at(prior.embed(x[even_sample(len(x), RANK, x.device)]))
         scale = prior.variance(anchors.points.features)
         lower = cholesky(add_diagonal(anchors.covariance(), 1e-12 * scale), scale)
@@ -162,5 +162,5 @@ class LookaheadThompsonSampling(MaxPosteriorSampling):
 
 
 def _noise(state: State, x: Tensor) -> Tensor:
-    noise = state.future_noise(state.process.at(state.prior.embed(x)))
+    noise = state.future_noise(state.process.query(state.prior.embed(x)))
     return state.prior.noise(Rows(x, noise, noise))

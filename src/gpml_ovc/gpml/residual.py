@@ -109,7 +109,7 @@ def marginals(
     noise, y = hyper.noise.unsqueeze(-1), support.y.double().mT
     process = observe(TaskPrior.points(hyper, seen), y, support.mask.mT, noise, seen.x.shape[-1])
     prediction = process.at(TaskPrior.points(hyper, asked))
-    misfit = process.stages[0].whitened.square().sum((-2, -1)) if process.stages else 0.0
+    misfit = process.chain[0].whitened.square().sum((-2, -1)) if process.stages else 0.0
     return prediction.mean().mT, (prediction.variance() + noise).mT, misfit
 
 

@@ -22,7 +22,7 @@ FITTING_JITTER = 1e-8
 
 def log_evidence(prior: Prior, rows: Rows) -> Tensor:
     """log N(y | μ, K + Σ), the exact GP's marginal likelihood."""
-    (stage,) = Process(prior, ()).condition(rows).stages
+    (stage,) = Process(prior, ()).condition(rows).chain
     return _log_normal(stage.whitened.square().sum(), 2 * stage.lower.diagonal().log().sum(), rows)
 
 
@@ -64,7 +64,7 @@ def log_predictive(state: State, rows: Rows) -> Tensor:
     prior = state.prior
     if prior.observer is not None:
         return sites.log_predictive(prior.observer, state.process, rows)
-    prediction = state.process.at(prior.embed(rows.x))
+    prediction = state.process.query(prior.embed(rows.x))
     deviation = (prediction.variance() + prior.noise(rows)).sqrt()
     return torch.distributions.Normal(prediction.mean(), deviation, validate_args=False).log_prob(
         rows.y

@@ -50,7 +50,7 @@ class _UpdatePaths(_Paths):
         super().__init__()
         self.process, self.prior = process, paths.prior
         self.weights: list[Tensor] = []
-        for stage in process.stages:
+        for stage in process.chain:
             draw = paths.at_features(stage.anchors)
             earlier = Process(process.prior, process.stages[: len(self.weights)])
             fresh = torch.randn_like(draw)

@@ -47,7 +47,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
             raise ValueError(f"Expected output_indices of [0], but got {output_indices}.")
         state = self._current()
         points = state.prior.embed_query(self._as_inputs(X))
-        prediction, noise = state.process.at(points), None
+        prediction, noise = state.process.query(points), None
         if observation_noise is True:
             noise = state.future_noise(prediction)
         elif observation_noise is not False:
@@ -72,7 +72,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
                 "training loop would learn nothing. Call fit() to train, or eval() to predict."
             )
         state = self._current()
-        prediction = state.process.at(state.prior.embed_query(self._as_inputs(X)))
+        prediction = state.process.query(state.prior.embed_query(self._as_inputs(X)))
         normal = PredictiveNormal.of(prediction, self._result_dtype(X), None, state.batch_shape)
         normal.likelihood_unit = state.prior.noise_unit
         return normal
@@ -99,7 +99,7 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
                 )
             x = observations.read(state.prior, x, [[0, 1]], None, {}).x
         observer.require_known(row_arguments)
-        prediction = state.process.at(state.prior.embed(x))
+        prediction = state.process.query(state.prior.embed(x))
         given = {**observer.arguments, "trials": 1, **row_arguments}
         columns = [as_column(given[name], name, x, broadcast=True) for name in observer.arguments]
         arguments = (

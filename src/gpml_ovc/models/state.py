@@ -89,6 +89,10 @@ class State:
         shapes = [rows.batch_shape for rows in self.conditioned]
         return torch.broadcast_shapes(*shapes) if len(shapes) > 1 else torch.Size(*shapes)
 
+    def merged(self) -> "State":
+        """The state in the form that predicts fastest, for callers that ask it many times."""
+        return replace(self, process=self.process.merged())
+
     def held_rows(self) -> Rows:
         return self.memory.rows + self.stream.recent
 
@@ -129,7 +133,7 @@ class State:
                 )
             first, second = torch.triu_indices(x.shape[-2], x.shape[-2], 1, device=x.device)
             x = torch.cat([x[..., first, :], x[..., second, :]], dim=-1)
-        prediction = self.process.at(self.prior.embed(x))
+        prediction = self.process.query(self.prior.embed(x))
         noise = self.future_noise(prediction) if noise is None else noise
         return prediction, Rows(x, noise, noise)
 

@@ -86,7 +86,9 @@ class CachedStrategy(VariationalStrategy):
 
     def _predict(self, x: Tensor) -> MultivariateNormal:
         process = self._process()
-        return PredictiveNormal.of(process.at(process.prior.embed(x)), self.inducing_points.dtype)
+        # With gradients on, the process is new at each call, and merging it would never pay.
+        at = process.at if torch.is_grad_enabled() else process.query
+        return PredictiveNormal.of(at(process.prior.embed(x)), self.inducing_points.dtype)
 
     def _process(self) -> Process:
         """The posterior: cached, or with gradients on, rebuilt around the cached factors."""

@@ -13,51 +13,19 @@ on the batch of the candidates, and only the q-vector w takes on the batch of th
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .algebra import extend_cholesky
-from .linalg import (
-    add_diagonal,
-    cholesky,
-    chunk_size,
-    dot,
-    inner,
-    squared_norms,
-    unwhiten_dual,
-    whiten,
-)
+from .linalg import add_diagonal, cholesky, chunk_size, dot, inner, squared_norms, whiten
 from .prior import Points, Prior, floored
 from .rows import Rows
+from .snapshot import detached
+from .stages import Factors, MergedStage, Stage, unlinked
 from .summary import Summary
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One correction to the prior."""
-
-    anchors: Tensor  # ... x q x d features
-    links: tuple[Tensor, ...]  # s_i(anchors) Ω_i for each earlier stage i, ... x q x q_i
-    lower: Tensor  # L, or the Cholesky factor of cov(X, X) + Σ
-    whitened: Tensor  # ... x 1 x q: Lᵀ w
-    weights: Tensor  # ... x q: w
-    root: Tensor | None = None  # W, for the summary
-    noise: Tensor | None = None  # the diagonal of Σ, for exact rows
-
-    @classmethod
-    def of(
-        cls,
-        anchors: Tensor,
-        links: tuple[Tensor, ...],
-        lower: Tensor,
-        whitened: Tensor,
-        root: Tensor | None = None,
-        noise: Tensor | None = None,
-    ) -> "Stage":
-        weights = unwhiten_dual(whitened, lower).squeeze(-2)
-        return cls(anchors, links, lower, whitened, weights, root, noise)
 
 
 @dataclass(frozen=True)
@@ -65,7 +33,7 @@ class Process:
     """An immutable Gaussian process. Conditioning returns another."""
 
     prior: Prior
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage | MergedStage, ...]
 
     @classmethod
     def of(cls, summary: Summary) -> "Process":
@@ -75,8 +43,45 @@ class Process:
         stage = Stage.of(basis.points.features, (), basis.lower, mean.unsqueeze(-2), root)
         return cls(basis.prior, (stage,))
 
+    @property
+    def chain(self) -> tuple[Stage, ...]:
+        """The stages of a process that was never merged."""
+        assert not self.stages or isinstance(self.stages[0], Stage)
+        return cast(tuple[Stage, ...], self.stages)
+
     def at(self, points: Points) -> "Prediction":
         return Prediction(self, points)
+
+    def query(self, points: Points) -> "Prediction":
+        """`at`, for a user's points, whose prediction is not kept."""
+        return self.suited_to(points.features).at(points)
+
+    def suited_to(self, x: Tensor) -> "Process":
+        """This process in the form that is fastest at `... x n x d` points.
+
+        Merging costs O(M³) once per summary. That pays for many points, and for an optimiser's.
+        """
+        is_optimised = x.requires_grad and torch.is_grad_enabled()
+        is_many = self.stages and x.shape[:-1].numel() >= 2 * self.stages[0].weights.shape[-1]
+        return self.merged() if is_optimised or is_many else self
+
+    def merged(self) -> "Process":
+        """The same process in one stage, if it is sparse, unbatched and outside any graph."""
+        return self._merged or self
+
+    @cached_property
+    @detached
+    def _merged(self) -> "Process | None":
+        is_sparse = self.stages and getattr(self.stages[0], "root", None) is not None
+        is_fixed = not any(s.weights.dim() > 1 or s.weights.requires_grad for s in self.stages)
+        if not (is_sparse and is_fixed and self._has_one_width()):
+            return None
+        stage = MergedStage.of(self.chain)
+        return None if stage is None else Process(self.prior, (stage,))
+
+    def _has_one_width(self) -> bool:
+        """False if points and comparisons are both among the anchors."""
+        return len({stage.anchors.shape[-1] for stage in self.stages}) == 1
 
     def condition(self, rows: Rows) -> "Process":
         """Exact Gaussian conditioning on rows, which may have a batch shape."""
@@ -86,10 +91,9 @@ class Process:
 
     def append(self, rows: Rows) -> "Process":
         """`condition` on unbatched rows, growing the last stage if it holds exact rows too."""
-        if not len(rows) or not self.stages or self.stages[-1].noise is None:
+        earlier, last = self.stages[:-1], self.stages[-1] if self.stages else None
+        if not len(rows) or not isinstance(last, Stage) or last.noise is None:
             return self.condition(rows)
-        *earlier, last = self.stages
-        assert last.noise is not None
         prediction = self.at(self.prior.embed_data(rows.x))
         corner, noise = prediction.noisy_root(self.prior.noise(rows))
         surprise = whiten((rows.y - prediction.mean()).unsqueeze(-2), corner)
@@ -119,14 +123,8 @@ class Process:
         The links act on the r rows of weights rather than on the n points, which leaves one kernel
         matrix and one product.
         """
-        weights = list(weights)
-        for j, stage in reversed(list(enumerate(self.stages))):
-            for i, link in enumerate(stage.links):
-                weights[i] = weights[i] - weights[j] @ link
-        anchors = [stage.anchors for stage in self.stages]
-        if (
-            len(anchors) > 1 and len({a.shape[-1] for a in anchors}) == 1
-        ):  # no comparisons among them
+        anchors, weights = [stage.anchors for stage in self.stages], unlinked(self.stages, weights)
+        if len(anchors) > 1 and self._has_one_width():
             anchors, weights = [torch.cat(anchors)], [torch.cat(weights, dim=-1)]
         terms = (
             inner(self.prior.kernel(features, a), w) for a, w in zip(anchors, weights, strict=True)
@@ -141,7 +139,7 @@ class Prediction:
         self.process, self.points = process, points
         self._links: list[Tensor] = []
         self._crosses: list[Tensor] | None = None
-        self._factors: list[tuple[Tensor, Tensor | None]] | None = None
+        self._factors: list[Factors] | None = None
 
     @property
     def crosses(self) -> list[Tensor]:
@@ -154,7 +152,7 @@ class Prediction:
         (features, mean), stages = self.points, self.process.stages
         if mean.numel() < 4096 or mean.shape != features.shape[:-1]:
             return None
-        size = sum(stage.lower.shape[-1] for stage in stages)
+        size = sum(stage.weights.shape[-1] for stage in stages)
         entries = chunk_size(mean)
         if mean.numel() * size < 4 * entries or any(s.weights.dim() > 1 for s in stages):
             return None
@@ -177,13 +175,10 @@ class Prediction:
         weights = [stage.weights.unsqueeze(0) for stage in self.process.stages]
         return self.points.mean + self.process.expand(self.points.features, weights).squeeze(-1)
 
-    def factors(self) -> list[tuple[Tensor, Tensor | None]]:
-        """(A, B) for each stage, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
+    def factors(self) -> list[Factors]:
         if self._factors is None:
-            self._factors = []
-            for stage, cross in zip(self.process.stages, self.crosses, strict=True):
-                A = whiten(cross, stage.lower)
-                self._factors.append((A, None if stage.root is None else A @ stage.root))
+            pairs = zip(self.process.stages, self.crosses, strict=True)
+            self._factors = [stage.factors(cross) for stage, cross in pairs]
         return self._factors
 
     def signed_factors(self) -> list[tuple[int, Tensor]]:
@@ -216,10 +211,8 @@ class Prediction:
     def links(self, count: int | None = None) -> tuple[Tensor, ...]:
         """s_j(x) Ω_j for the first `count` stages."""
         links, stages = self._links, self.process.stages[:count]
-        for stage, (A, B) in list(zip(stages, self.factors(), strict=False))[len(links) :]:
-            if stage.root is not None and B is not None:
-                A = A - inner(B, stage.root)
-            links.append(unwhiten_dual(A, stage.lower))
+        for stage, factors in list(zip(stages, self.factors(), strict=False))[len(links) :]:
+            links.append(stage.link(*factors))
         return tuple(links[:count])
 
     def relate(self, points: Points) -> tuple[Tensor, Tensor]:
