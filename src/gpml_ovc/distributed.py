@@ -73,9 +73,8 @@ def all_reduce(
         memory = state.memory.add(state.stream.recent).trimmed(
             gp._settings.capacity(len(basis)) // world, basis
         )
-        fingerprint = torch.cat(
-            [Snapshot(state.prior.modules).values.to(basis.inputs), basis.inputs.flatten()]
-        )
+        parts = *Snapshot(state.prior.modules).values, basis.inputs
+        fingerprint = torch.cat([part.flatten().to(basis.inputs) for part in parts])
         shares: list = [None] * world
         dist.all_gather_object(
             shares, (fingerprint.cpu(), memory.rows.map(torch.Tensor.cpu), state.tally), group

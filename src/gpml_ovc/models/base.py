@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ovc.cloning import clone
-from ..ovc.snapshot import Snapshot, detached
+from ..ovc.snapshot import Snapshot, are_equal, detached
 from . import storage
 from .defaults import default_likelihood
 from .module_prior import ModulePrior, Modules
@@ -27,13 +27,23 @@ class StatefulModule(nn.Module):
 
     _state: State
     _settings: Settings
-    _snapshot: Snapshot | None  # None while a conditioned model has no submodules of its own
+    _snapshot: Snapshot | None  # None until someone asks for the submodules; see `_thaw`
     _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
     _like: Tensor  # 0 x d; carries the model's width, dtype and device
     _lock: "threading.RLock"
     _columns: tuple[str, ...]  # their names, if the inputs came as a data frame
     _target: str | None = None  # its column's name, if it is one output of a data frame
     _rows_given: int  # to the constructor; 0 once saved data have replaced them
+
+    def _set_modules(self, modules: Mapping[str, nn.Module], given: list[nn.Module]) -> None:
+        """Take the `given` modules as they are, and copies of the others."""
+        self._snapshot, self.training = None, False
+        if given:
+            for name, module in modules.items():
+                self.add_module(name, module if module in given else clone(module).to(self._like))
+            self.eval()
+        else:  # nobody holds one, so nobody can edit one
+            del vars(self)["_modules"]
 
     def _current(self) -> State:
         """The state under the hyperparameters as they are now."""
@@ -53,6 +63,10 @@ class StatefulModule(nn.Module):
             try:
                 yield state
             except BaseException:
+                if "_modules" not in before:  # any submodules were made within this call
+                    vars(self).update(before)
+                    vars(self).pop("_modules", None)
+                    raise
                 if (
                     self._state.prior is not state.prior
                     or self._snapshot is None
@@ -79,7 +93,7 @@ class StatefulModule(nn.Module):
         self._default_modules = tuple(
             name
             for name in self._default_modules
-            if torch.equal(*(Snapshot(m.get_submodule(name)).values for m in (old, new)))
+            if are_equal(*(Snapshot(m.get_submodule(name)).values for m in (old, new)))
         )
 
     def _freeze(self) -> ModulePrior:
@@ -91,6 +105,9 @@ class StatefulModule(nn.Module):
         if self._like.dtype != torch.float64:  # round them as the originals will be
             modules.to(self._like).double()
         state = rebuild(ModulePrior(modules.requires_grad_(False), self._like, self._settings))
+        if "_modules" not in vars(self):
+            self._state = state
+            return
         self._copy_values(modules, self._like)
         self._state, self._snapshot = state, Snapshot(self)
 
@@ -112,23 +129,23 @@ class StatefulModule(nn.Module):
         return model
 
     def __getattr__(self, name: str) -> Any:
-        contents = vars(self)
-        if "_modules" not in contents and "_state" in contents:
-            frozen = self._state.prior.modules
-            if name == "_modules" or name in frozen._modules:
-                self._thaw(frozen)
-                return getattr(self, name)
+        is_frozen = "_modules" not in vars(self) and "_state" in vars(self)
+        if is_frozen and (name == "_modules" or name in self._state.prior.modules._modules):
+            self._thaw()
+            return getattr(self, name)
         return super().__getattr__(name)
 
     @detached
-    def _thaw(self, frozen: Modules) -> None:
-        modules = clone(frozen).to(self._like)
-        for parameter, trainable in zip(
-            modules.parameters(), vars(self).pop("_trainable"), strict=True
-        ):
-            parameter.requires_grad_(trainable)
-        vars(self)["_modules"] = modules._modules
-        self._snapshot = Snapshot(self)
+    def _thaw(self) -> None:
+        """Give the model submodules of its own, copied from the frozen ones."""
+        with self._lock:
+            if "_modules" in vars(self):  # another thread was first
+                return
+            modules, flags = clone(self._state.prior.modules), vars(self).pop("_trainable", ())
+            for i, parameter in enumerate(modules.to(self._like).parameters()):
+                parameter.requires_grad_(flags[i] if flags else True)
+            vars(self)["_modules"] = modules._modules
+            self._snapshot = Snapshot(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):

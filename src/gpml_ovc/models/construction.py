@@ -1,9 +1,11 @@
 """Turning the constructor's arguments into modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
+import torch
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform, Standardize
 from botorch.utils.transforms import normalize_indices
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from ..ovc.arrays import ArrayLike, as_inputs
 from ..ovc.observer import Observer
+from ..ovc.snapshot import detached
 from . import defaults
 from .module_prior import Modules
 
@@ -32,17 +35,27 @@ def build_modules(
     input_transform: InputTransform | None,
     cat_dims: Sequence[int] | None,
 ) -> dict[str, nn.Module]:
-    """The user's modules and the defaults for the rest, in the dtype and on the device of `x`."""
+    """The user's modules, moved to the dtype and device of `x`, and defaults for the rest.
+
+    The defaults may be shared between calls: copy them before use.
+    """
+    for module in (likelihood, covar_module, mean_module, outcome_transform, input_transform):
+        if isinstance(module, nn.Module):
+            module.to(x)
+
+    def default(make: Callable[..., Any], *arguments: Hashable) -> Any:
+        return _template(make, arguments, x.device, torch.get_default_dtype())
+
     if likelihood is None:
-        likelihood = defaults.default_likelihood(x[:, 0] if has_noise else None)
+        make = defaults.default_likelihood
+        likelihood = make(x[:, 0]).to(x) if has_noise else default(make)
     if not (defaults.has_units(likelihood) or isinstance(likelihood, _OneDimensionalLikelihood)):
         raise TypeError(
             "Expected a Gaussian likelihood or a subclass of gpytorch's _OneDimensionalLikelihood, "
             f"but got {type(likelihood).__name__}. For several outputs, pass a list of likelihoods."
         )
-    likelihood.to(x)
     if outcome_transform is DEFAULT:
-        outcome_transform = Standardize(m=1) if defaults.has_units(likelihood) else None
+        outcome_transform = default(Standardize, 1) if defaults.has_units(likelihood) else None
     elif outcome_transform is not None and not defaults.has_units(likelihood):
         _refuse_on_labels(outcome_transform, likelihood, x)
 
@@ -51,24 +64,32 @@ def build_modules(
         features = Modules({"copy": input_transform}).to(x).copy.preprocess_transform(features)
     if covar_module is None:
         width = features.shape[-1]
-        covar_module = defaults.default_kernel(
-            width, normalize_indices(list(cat_dims or []), width)
-        )
+        columns = tuple(normalize_indices(list(cat_dims or []), width))
+        covar_module = default(defaults.default_kernel, width, columns)
     elif covar_module.batch_shape:
         raise ValueError(
             f"Expected a kernel for one output, but its batch shape is "
             f"{tuple(covar_module.batch_shape)}."
         )
     else:  # some kernels, such as RFFKernel, build on first use
-        covar_module.to(x)(features).to_dense()
+        covar_module(features).to_dense()
     modules = {
         "input_transform": input_transform,
         "outcome_transform": outcome_transform,
-        "mean_module": ConstantMean() if mean_module is None else mean_module,
+        "mean_module": default(ConstantMean) if mean_module is None else mean_module,
         "covar_module": covar_module,
         "likelihood": likelihood,
     }
-    return {name: module.to(x) for name, module in modules.items() if module is not None}
+    return {name: module for name, module in modules.items() if module is not None}
+
+
+@lru_cache(maxsize=64)
+@detached
+def _template(
+    make: Callable[..., nn.Module], arguments: tuple[Hashable, ...], device: torch.device, _: object
+) -> nn.Module:
+    """A default module, built once per default dtype: a copy takes a third of the time."""
+    return make(*arguments).to(device, torch.float64).eval()
 
 
 def _refuse_on_labels(transform: OutcomeTransform, likelihood: Likelihood, x: Tensor) -> None:

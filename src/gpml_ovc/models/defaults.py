@@ -6,7 +6,6 @@ to wherever the data lie. A change of units then leaves the predictions unchange
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -137,6 +136,16 @@ def has_units(likelihood: Likelihood) -> bool:
     return isinstance(likelihood, kinds)
 
 
+def _level_scores(observer: Observer, labels: Tensor, levels: Tensor) -> Tensor:
+    """The log likelihood of each constant f."""
+    try:
+        return observer.log_prob(levels.unsqueeze(-1).expand(-1, len(labels)), labels).sum(-1)
+    except ValueError:  # some lie beyond what the likelihood accepts
+        if len(levels) == 1:
+            return torch.full_like(levels, -math.inf)
+        return torch.cat([_level_scores(observer, labels, half) for half in levels.chunk(2)])
+
+
 def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The constant f that suits the labels best, and how much f seems to vary about it."""
     labels = labels[~labels[:, 0].isnan()]
@@ -144,10 +153,7 @@ def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tenso
     centre, width = labels.new_zeros(()), 20.0
     for _ in range(4):  # a grid over asinh(f), from ±1e8 down to a part in 1e5
         grid = centre + width * torch.arange(-40, 41, device=labels.device).to(labels) / 40
-        scores = labels.new_full((len(grid),), -math.inf)
-        for i, f in enumerate(grid.sinh()):
-            with suppress(ValueError):  # beyond what the likelihood accepts
-                scores[i] = observer.log_prob(f.expand(len(labels)), labels).sum()
+        scores = _level_scores(observer, labels, grid.sinh())
         # The penalty keeps the level finite when all labels are alike.
         centre, width = grid[(scores.nan_to_num(-math.inf) - grid.square()).argmax()], width / 20
     with torch.enable_grad():

@@ -73,7 +73,9 @@ class Problem:
         prior = self.prior()
         deviation = prior.kernel.diagonal(prior.embed(self.inputs()[:64]).features).mean().sqrt()
         coordinates = [*hyperparameter_coordinates(self.modules, deviation / prior.scale), *more]
-        minimise(self.loss, coordinates, max_steps, tolerance, self.report)
+        # One wild trial of a line search can cost a search for sites hundreds of steps.
+        reach = math.inf if prior.observer is None else 5.0
+        minimise(self.loss, coordinates, max_steps, tolerance, self.report, reach)
 
     def pivots(self, policy: Policy) -> Tensor:
         """Inducing points chosen afresh under the present hyperparameters."""

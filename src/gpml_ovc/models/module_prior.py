@@ -29,7 +29,9 @@ class Modules(gpytorch.Module):
         super().__init__()
         for name, module in clone(dict(modules)).items():
             self.add_module(name, module)
-        self.double().eval()
+        self.double().training = False
+        if any(module.training for module in self.modules()):
+            self.eval()
 
     def signature(self) -> list[str]:
         """What the modules are, in the ways that their tensors do not show."""

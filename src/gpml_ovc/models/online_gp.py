@@ -17,7 +17,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from gpytorch.mlls import MarginalLogLikelihood
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..ovc.arrays import ArrayLike, as_inputs, by_name, column_names
@@ -139,11 +139,10 @@ class OnlineVariationalGP(Predictor, ScaledModule):
             input_transform,
             self.cat_dims,
         )
-        for name, module in modules.items():
-            self.add_module(name, module)
+        own = [likelihood, covar_module, mean_module, outcome_transform, input_transform]
+        self._set_modules(modules, [module for module in own if isinstance(module, nn.Module)])
         self.register_load_state_dict_post_hook(StatefulModule._after_load)
-        self.eval()
-        self._start(x, train_Y, train_Yvar, row_arguments, start)
+        self._start(Modules(modules), x, train_Y, train_Yvar, row_arguments, start)
         self._rows_given = self._state.tally.seen
 
     @classmethod

@@ -25,6 +25,7 @@ class Coordinate:
     decode: Callable[[Tensor], Tensor]
     lower: Tensor | float = -math.inf
     upper: Tensor | float = math.inf
+    is_logarithm: bool = False
 
     @classmethod
     def linear(
@@ -44,9 +45,8 @@ class Coordinate:
         if (lower >= 0).all() and upper.isinf().all():  # a scale: search its logarithm
             start = constraint.transform(tensor.detach()).clamp_min(1e-100).log()
             least = torch.maximum(lower.log() + 1e-6, start - 30)
-            return cls(
-                tensor, start, lambda t: constraint.inverse_transform(t.exp()), least, start + 30
-            )
+            raw = constraint.inverse_transform
+            return cls(tensor, start, lambda t: raw(t.exp()), least, start + 30, is_logarithm=True)
         return cls.linear(tensor) if constraint.enforced else cls.linear(tensor, 1.0, lower, upper)
 
 
@@ -79,6 +79,7 @@ def minimise(
     max_steps: int,
     tolerance: float,
     report: Callable[[float], None],
+    reach: float = math.inf,
 ) -> None:
     """Leave the tensors at the best values found.
 
@@ -89,6 +90,7 @@ def minimise(
         tolerance: Stop when ten iterations gain less than this. SciPy's own test is relative to
             the loss, whose level depends on the units of the targets.
         report: Called with the loss after each iteration.
+        reach: A trial that moves a logarithm further than this from its best is not evaluated.
     """
     if not coordinates or max_steps < 1:
         return
@@ -108,14 +110,15 @@ def minimise(
             tensor.data.copy_(value.detach())
         return flat, values
 
-    bounds = Bounds(flatten("lower"), flatten("upper"))
+    bounds, is_logarithm = Bounds(flatten("lower"), flatten("upper")), flatten("is_logarithm")
     best_value, best_point = math.inf, flatten("start").clip(bounds.lb, bounds.ub)
     history: list[float] = []
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best_value, best_point
         flat, values = assign(point)
-        value = evaluate(loss)
+        is_wild = (is_logarithm * abs(point - best_point) > reach).any()
+        value = None if is_wild else evaluate(loss)
         if value is not None and value.requires_grad:
             inner = torch.autograd.grad(value, tensors, allow_unused=True, materialize_grads=True)
             (gradient,) = torch.autograd.grad(values, flat, inner)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, Self
 
 import gpytorch
@@ -209,9 +210,12 @@ def _split(
     ]
 
 
+_signature = cache(inspect.signature)
+
+
 def build(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> IndependentOutputs | None:
     """The model for these constructor arguments, if their targets have several columns."""
-    given = inspect.signature(cls.__init__).bind_partial(None, *args, **kwargs).arguments  # type: ignore[misc]
+    given = _signature(cls.__init__).bind_partial(None, *args, **kwargs).arguments  # type: ignore[misc]
     targets = given.get("train_Y")
     shape = getattr(targets, "shape", None) or np.array(targets, dtype=object).shape
     if len(shape) != 2 or shape[1] < 2 or isinstance(given.get("likelihood"), PairwiseLikelihood):

@@ -24,21 +24,21 @@ class ScaledModule(StatefulModule):
     @detached
     def _start(
         self,
+        modules: Modules,
         x: Tensor,
         Y: ArrayLike,
         Yvar: ArrayLike | None,
         row_arguments: dict[str, ArrayLike],
         inducing_points: Tensor,
     ) -> None:
-        """Make the first state, from the constructor's rows."""
-        modules = Modules(self._modules)
+        """Make the first state, from the constructor's rows and a working copy of the modules."""
         prior = ModulePrior(modules, self._like, self._settings)
         self._state = State.empty(prior, inducing_points)
         rows = observations.read(prior, x, Y, Yvar, row_arguments, ("train_Y", "train_Yvar"))
         require_unbatched(rows, type(self).__name__)
-        standardize = split_outcome_transform(self)[1]
+        standardize = split_outcome_transform(modules)[1]
         is_preset = standardize is not None and bool(standardize._is_trained)
-        transforms = {"input_transform", "outcome_transform"} & self._modules.keys()
+        transforms = {"input_transform", "outcome_transform"} & modules._modules.keys()
         is_scalable = bool(self._default_modules or transforms) and not is_preset
         provisional = len(observed(rows)) < 2 and is_scalable
         self._settings = replace(self._settings, provisional=provisional)

@@ -9,9 +9,7 @@ from typing import Any, Self
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.variational import (
-    VariationalStrategy,
-)
+from gpytorch.variational import VariationalStrategy
 from linear_operator.operators import (
     AddedDiagLinearOperator,
     LinearOperator,
@@ -70,9 +68,9 @@ class CachedStrategy(VariationalStrategy):
             return super().__call__(x, prior=True, diag=diag, **kwargs)
         if self._exact_rows and self.training and torch.is_grad_enabled():
             self._fold_exact_rows()  # the ELBO must see all that the model knows in q(u)
-        if not self._exact_rows and (
-            self.training or kwargs or settings.trace_mode.on() or not self._current().rows_alone
-        ):
+        is_stock = not self._exact_rows and (self.training or kwargs or settings.trace_mode.on())
+        cache = None if is_stock else self._current()
+        if cache is None or not (cache.rows_alone or self._exact_rows):
             return super().__call__(x, diag=diag, **kwargs)
         if kwargs:
             raise TypeError(
@@ -81,18 +79,17 @@ class CachedStrategy(VariationalStrategy):
             )
         if self.training:
             with evaluating(self.model):
-                return self._predict(x)
-        return self._predict(x)
+                return self._predict(x, cache)
+        return self._predict(x, cache)
 
-    def _predict(self, x: Tensor) -> MultivariateNormal:
-        process = self._process()
+    def _predict(self, x: Tensor, cache: Cache) -> MultivariateNormal:
+        process = self._process(cache)
         # With gradients on, the process is new at each call, and merging it would never pay.
         at = process.at if torch.is_grad_enabled() else process.query
         return PredictiveNormal.of(at(process.prior.embed(x)), self.inducing_points.dtype)
 
-    def _process(self) -> Process:
+    def _process(self, cache: Cache) -> Process:
         """The posterior: cached, or with gradients on, rebuilt around the cached factors."""
-        cache = self._current()
         process = cache.process
         if torch.is_grad_enabled():
             prior, basis = self._prior(), cache.summary.basis

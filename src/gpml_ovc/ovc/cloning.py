@@ -6,15 +6,19 @@ tiny tensors. Whatever is not plainly a module, a table or a tensor is still lef
 
 from collections import OrderedDict
 from copy import deepcopy
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import gpytorch
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
 
 T = TypeVar("T")
 
-_ATOMS = frozenset({type(None), bool, int, float, str, torch.Size})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, torch.Size, FunctionType, BuiltinFunctionType}
+)
 _PLAIN_REDUCERS = (object.__reduce__, object.__reduce_ex__)
 
 
@@ -38,7 +42,9 @@ def _clone(value: Any, memo: dict[int, Any]) -> Any:
         return set()
     if kind is Tensor and not (value.requires_grad or vars(value)):
         return memo.setdefault(id(value), value.clone())
-    if isinstance(value, nn.Module) and _copies_plainly(kind):
+    if kind is MethodType:
+        return MethodType(value.__func__, _clone(value.__self__, memo))
+    if kind is _WrappedHook or (isinstance(value, nn.Module) and _copies_plainly(kind)):
         module = memo[id(value)] = object.__new__(kind)
         state = value.__getstate__()
         memo.setdefault(id(memo), []).append(state)  # as deepcopy does, so that no id is reused

@@ -15,7 +15,16 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 from torch.distributions import Normal
 
-from .linalg import JITTER, add_diagonal, cholesky, dot, squared_norms, unwhiten_dual, whiten
+from .linalg import (
+    JITTER,
+    add_diagonal,
+    cholesky,
+    dot,
+    lower_root,
+    squared_norms,
+    unwhiten_dual,
+    whiten,
+)
 from .observer import Observer, spread_nodes
 from .process import Process
 from .rows import Rows
@@ -51,22 +60,17 @@ class Belief(NamedTuple):
         """Many rows meet f only through the inducing points, as they will in the summary."""
         if x.shape[-2] <= 64:
             return cls.of_process(Process.of(summary), x)
-        (level, features, unexplained), (mean, root) = (
-            cls.of_basis(summary.basis, x),
-            summary.moments,
-        )
-        return cls(level + dot(features, mean), features @ root, unexplained)
+        level, features, unexplained = cls.of_basis(summary.basis, x)
+        root = features @ summary.moments.root
+        if root.shape[-2] < root.shape[-1]:  # a square root makes each step O(n³), not O(M³)
+            root = lower_root(root)
+        return cls(level + dot(features, summary.moments.mean), root, unexplained)
 
     @classmethod
     def of_basis(cls, basis: Basis, x: Tensor) -> "Belief":
         """The prior, with z as the whitened inducing values."""
-        points = basis.prior.embed_data(x)
-        features = basis.features(points)
-        return cls(
-            points.mean,
-            features,
-            (basis.prior.variance(points.features) - squared_norms(features)).clamp_min(0),
-        )
+        points, features, _, unexplained = basis.locate(x)
+        return cls(points.mean, features, unexplained)
 
 
 class Iterate(NamedTuple):

@@ -16,10 +16,10 @@ class Snapshot:
     """The submodules of a module and the values of their tensors and plain attributes.
 
     Values have to be compared: `kernel.lengthscale = 0.3` changes neither a parameter's version
-    counter nor its address.
+    counter nor its address. A copy of a module may share the `values` of the original's snapshot.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, values: list[Tensor] | None = None) -> None:
         self.modules, tensors = _contents(module)
         attributes = [
             (vars(owner), name, value)
@@ -29,7 +29,7 @@ class Snapshot:
         ]
         self.numbers = [entry for entry in attributes if isinstance(entry[2], int | float | str)]
         self.loose = [entry for entry in attributes if isinstance(entry[2], Tensor)]
-        self.values = _flatten(tensors + [tensor for *_, tensor in self.loose])
+        self.values = values or [part.detach().clone() for part in self._parts(tensors)]
 
     def matches(self, module: nn.Module) -> bool:
         modules, tensors = _contents(module)
@@ -37,9 +37,24 @@ class Snapshot:
             contents.get(name) is not value for contents, name, value in self.numbers + self.loose
         ):
             return False
-        values = _flatten(tensors + [tensor for *_, tensor in self.loose])
-        same_kind = values.dtype == self.values.dtype and values.device == self.values.device
-        return same_kind and torch.equal(values, self.values)
+        return are_equal(self._parts(tensors), self.values)
+
+    def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Square matrices, such as q(u)'s, as they are; and all else joined for one comparison."""
+        squares: list[Tensor] = []
+        others: list[Tensor] = []
+        for tensor in tensors + [tensor for *_, tensor in self.loose]:
+            is_square = tensor.dim() > 1 and 1 < tensor.shape[-1] == tensor.shape[-2]
+            (squares if is_square else others).append(tensor)
+        return [_flatten(others), *squares]
+
+
+def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    """Whether two snapshots' `values` are the same."""
+    return len(first) == len(second) and all(
+        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 def _contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:

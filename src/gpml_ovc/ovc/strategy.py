@@ -122,7 +122,7 @@ class OVCVariationalStrategy(CachedStrategy):
                 inputs, targets, likelihood, noise, row_arguments, flat=True
             )
             if observer is not None:
-                rows = replace(sites.against(observer, self._process(), rows), labels=None)
+                rows = replace(sites.against(observer, self._process(cache), rows), labels=None)
         model, strategy = clone({"model": self.model, "strategy": self}).values()
         model.eval()
         strategy._adopt(cache, self._exact_rows, rows)
@@ -181,7 +181,9 @@ class OVCVariationalStrategy(CachedStrategy):
         summary = replace(cache.summary, basis=replace(cache.summary.basis, prior=prior))
         process = replace(cache.process, prior=prior).condition(rows)
         self._exact_rows = (*inherited, rows) if len(rows) else inherited
-        self._cache = Cache(Snapshot(self.model), summary, process, cache.blank, True)
+        self._cache = Cache(
+            Snapshot(self.model, cache.snapshot.values), summary, process, cache.blank, True
+        )
 
     def _stream(self) -> tuple[Stream, Policy]:
         if isinstance(self._variational_distribution, DeltaVariationalDistribution):

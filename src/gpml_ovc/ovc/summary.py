@@ -38,6 +38,12 @@ class Basis:
         """φ(x) = L⁻¹ k(Z, x), one row per point."""
         return whiten(self.prior.kernel(points.features, self.points.features), self.lower)
 
+    def locate(self, x: Tensor) -> tuple[Points, Tensor, Tensor, Tensor]:
+        """The points of some rows, their φ, their prior variance k, and k - φᵀφ."""
+        points = self.prior.embed_data(x)
+        features, variance = self.features(points), self.prior.variance(points.features)
+        return points, features, variance, (variance - squared_norms(features)).clamp_min(0)
+
     @cached_property
     def spacing(self) -> Tensor:
         """The variance that the other points leave unexplained at a typical one: 1 / (K⁻¹)_ii."""
@@ -49,9 +55,8 @@ class Basis:
         Either on average, or one of them by far.
         """
         rows = rows.unpaired(self.inputs.shape[-1])
-        points = self.prior.embed_data(rows.x[even_sample(len(rows), 256, rows.x.device)])
-        variance = self.prior.variance(points.features)
-        gaps = (1 - 1e-9) * variance - self.prior.nugget - squared_norms(self.features(points))
+        *_, variance, unexplained = self.locate(rows.x[even_sample(len(rows), 256, rows.x.device)])
+        gaps = unexplained - 1e-9 * variance - self.prior.nugget
         return bool(gaps.mean().maximum(gaps.max() / 8) > self.spacing)
 
     def regression(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
@@ -59,10 +64,7 @@ class Basis:
         step = max(chunk_size(rows.x) // len(self), 4 * len(self))
         for start in range(0, len(rows), step):
             chunk = rows if len(rows) <= step else rows[start : start + step]
-            points = self.prior.embed_data(chunk.x)
-            features = self.features(points)
-            variance = self.prior.variance(points.features)
-            unexplained = (variance - squared_norms(features)).clamp_min(0)
+            points, features, variance, unexplained = self.locate(chunk.x)
             noise = floored_for_summary(self.prior.noise(chunk), variance, unexplained)
             yield features, chunk.y - points.mean, noise, unexplained
 
