@@ -128,9 +128,20 @@ def optimisers(fantasies, seed, args):
     return row
 
 
+def compiled(size, fantasies, args):
+    ours = qOnlineKnowledgeGradient(models(size, args.device)[1], fantasies)
+    X = torch.rand(RESTARTS, Q + fantasies, D).to(args.device).requires_grad_()
+    eager, fused = (value_and_gradient(function, X) for function in (ours, torch.compile(ours)))
+    row = {"M": size, "eager, ms": 1e3 * median_seconds(eager), "compiling, s": timed(fused)[0]}
+    return {**row, "compiled, ms": 1e3 * median_seconds(fused)}
+
+
 def main():
-    args = options(__doc__)
+    args = options(__doc__, compile=(0, "1 to time only what torch.compile gains"))
     sizes, fantasies = ((16,), 4) if args.quick else ((64, 256, 1024), 64)
+    if args.compile:
+        show("Value and gradient on a sparse model", [compiled(256, fantasies, args)])
+        return
     if not args.quick:  # in a fresh process, whose peak is not yet set by anything else
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             extra = pool.submit(extra_megabytes, sizes[-1], fantasies, args.device).result()

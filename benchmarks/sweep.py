@@ -310,6 +310,10 @@ def main():
     table = pd.DataFrame(results, columns=["feature", "variation", "rows", "ours", "peer", "floor"])
     table = table.assign(speed_up=table.peer / table.ours, over_floor=table.ours / table.floor)
     show("Milliseconds a call", table.sort_values("feature", kind="stable"))
+    ranges = table.groupby("feature", sort=False)[["speed_up", "over_floor"]]
+    ranges = ranges.agg(["min", "median", "max"])
+    ranges.columns = ranges.columns.map(" ".join)
+    show("Over each feature's cases", ranges.reset_index())
     print(f"\nSlower than the peer: {(table.speed_up < 1).sum()} of {table.peer.count()}")
     heavy = table.over_floor[table.ours > 5].dropna()
     print(f"Over 5 ms and over twice the floor: {(heavy > 2).sum()} of {len(heavy)}")
