@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import gpytorch
 import pytest
 import torch
+from botorch.sampling import IIDNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 from torch.testing import assert_close
 
 from gpml_ovc import OnlineVariationalGP
 from gpml_ovc.models.optimiser import Coordinate, minimise
 
 from . import reference
-from .cases import NOISE, UserGP, assert_moments, data, moments, online_gp, rand, signal
+from .cases import NOISE, UserGP, assert_moments, data, moments, online_gp, rand, randn, signal
 
 
 @pytest.mark.parametrize("rows", [3, 300])  # fewer than the points leave C singular
@@ -22,12 +24,13 @@ def test_merged_stages_equal_the_dense_formulas(rows, conditionings, count, grad
     z, (x, y), (new_x, new_y) = rand(12, 2), data(rows), data(3 * conditionings)
     gp = online_gp(x[:0], y[:0], inducing_points=z, move_inducing_points=False).update(x, y)
     test = rand(count, 2).requires_grad_(gradient)
+    query = test.expand(2, -1, -1) if gradient else test
     parts = gp.covar_module, gp.mean_module, z, x, y, NOISE
     expected = reference.condition(*reference.sgpr(*parts, torch.cat([new_x, test])), new_y, NOISE)
     for i in range(0, len(new_x), 3):
         gp = gp.condition_on_observations(new_x[i : i + 3], new_y[i : i + 3])
-    assert gp._state.process.suited_to(test) is not gp._state.process
-    actual = moments(gp.posterior(test))
+    assert gp._state.process.suited_to(query) is not gp._state.process
+    actual = tuple(t[0] if gradient else t for t in moments(gp.posterior(query)))
     assert_moments(actual, expected)
     if gradient:
         assert_close(*(torch.autograd.grad(m.sum() + c.sum(), test) for m, c in (actual, expected)))
@@ -103,3 +106,47 @@ def test_a_short_reach_spares_wild_trials_and_finds_the_same_optimum():
         return max(seen).item()
 
     assert trials(5.0) < 14 < trials(float("inf"))
+
+
+def test_a_refused_trial_does_not_end_a_fit():
+    x, test = rand(60, 1), rand(200, 1)
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+    likelihood = gpytorch.likelihoods.StudentTLikelihood()
+    gp = OnlineVariationalGP(x, signal(x) + 0.01 * randn(60), None, likelihood, kernel).fit()
+    # The true noise gives 3.19.
+    assert gp.log_predictive(test, signal(test) + 0.01 * randn(200)).mean() > 2.8
+
+
+def test_an_interrupted_stream_neither_blocks_readers_nor_takes_back_their_modules():
+    gp, handed = OnlineVariationalGP(*data(20)), []
+
+    def batches():
+        yield data(5)
+        handed.append(pool.submit(getattr, gp, "likelihood").result(timeout=30))
+        raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        gp.update_from(batches())
+    assert handed[0] is gp.likelihood
+    assert gp.summary()["rows_seen"] == 20
+
+
+def test_a_default_transform_can_be_removed_at_once():
+    x, y = data(20)
+    gp = OnlineVariationalGP(x, 50 + y)
+    gp.outcome_transform = None
+    assert gp.posterior(100 + x).mean.abs().max() < 1e-6
+
+
+def test_a_model_built_in_inference_mode_can_be_fitted():
+    (x, y), test = data(20), rand(5, 2)
+    with torch.inference_mode():
+        gp = OnlineVariationalGP(x.clone(), y.clone())
+    assert_moments(gp.fit().posterior(test), OnlineVariationalGP(x, y).fit().posterior(test))
+
+
+def test_paths_of_one_fantasy_at_many_points():
+    gp, test = online_gp(*data(300), inducing_points=16), rand(5, 2)
+    fantasy = gp.fantasize(rand(40, 2), IIDNormalSampler(torch.Size()))
+    draws = draw_matheron_paths(fantasy, torch.Size([2000]))(test)
+    assert_close(draws.mean(0), fantasy.posterior(test).mean[:, 0], atol=0.05, rtol=0)

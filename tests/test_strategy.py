@@ -375,3 +375,12 @@ def test_float32_natural_parameters_lose_nothing_in_a_copy():
     restored = UserGP(rand(30, 1).float(), NATURAL[0]).eval()
     restored.load_state_dict(model.state_dict())
     assert_close(restored(test).mean, model(test).mean, atol=1e-4, rtol=0)
+
+
+def test_a_batch_of_float32_natural_parameters_updates_like_its_members():
+    z, (x, y), test = rand(2, 10, 2).float(), data(50), rand(5, 2).float()
+    batch = UserGP(z, lambda size: NATURAL[0](size, batch_shape=torch.Size([2]))).eval()
+    batch.variational_strategy.update(x, torch.stack([y, -y]))
+    member = UserGP(z[1], NATURAL[0], move_inducing_points=False).eval()
+    member.variational_strategy.update(x, -y)
+    assert_close(copy.deepcopy(batch)(test).mean[1], member(test).mean, atol=1e-4, rtol=0)

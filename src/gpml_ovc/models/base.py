@@ -17,6 +17,8 @@ from .module_prior import ModulePrior, Modules
 from .settings import Settings
 from .state import State
 
+_THAWING = threading.RLock()  # not a model's own lock, for which readers must not wait
+
 
 class StatefulModule(nn.Module):
     """A module whose submodules define a prior, and whose `State` was computed under it.
@@ -38,7 +40,7 @@ class StatefulModule(nn.Module):
     def _set_modules(self, modules: Mapping[str, nn.Module], given: list[nn.Module]) -> None:
         """Take the `given` modules as they are, and copies of the others."""
         self._snapshot, self.training = None, False
-        if given:
+        if given or self._modules:
             for name, module in modules.items():
                 self.add_module(name, module if module in given else clone(module).to(self._like))
             self.eval()
@@ -63,10 +65,6 @@ class StatefulModule(nn.Module):
             try:
                 yield state
             except BaseException:
-                if "_modules" not in before:  # any submodules were made within this call
-                    vars(self).update(before)
-                    vars(self).pop("_modules", None)
-                    raise
                 if (
                     self._state.prior is not state.prior
                     or self._snapshot is None
@@ -138,7 +136,7 @@ class StatefulModule(nn.Module):
     @detached
     def _thaw(self) -> None:
         """Give the model submodules of its own, copied from the frozen ones."""
-        with self._lock:
+        with _THAWING:
             if "_modules" in vars(self):  # another thread was first
                 return
             modules, flags = clone(self._state.prior.modules), vars(self).pop("_trainable", ())
@@ -148,8 +146,8 @@ class StatefulModule(nn.Module):
             self._snapshot = Snapshot(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module):
-            self._modules  # noqa: B018  (thaws)
+        if isinstance(value, nn.Module) or not name.startswith("_"):
+            getattr(self, "_modules", None)  # thaws
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
@@ -241,6 +239,7 @@ class StatefulModule(nn.Module):
         A dictionary without the `ovc.` entries sets the hyperparameters alone. So does any that is
         loaded into a model just built on the saved rows and more, as in a BoTorch warm start.
         """
+        self._modules  # noqa: B018  (thaws, so that a failure can put the same modules back)
         with self._changing():
             return nn.Module.load_state_dict(self, state_dict, strict, assign)
 

@@ -74,7 +74,7 @@ class Problem:
         deviation = prior.kernel.diagonal(prior.embed(self.inputs()[:64]).features).mean().sqrt()
         coordinates = [*hyperparameter_coordinates(self.modules, deviation / prior.scale), *more]
         # One wild trial of a line search can cost a search for sites hundreds of steps.
-        reach = math.inf if prior.observer is None else 5.0
+        reach = math.inf if prior.observer is None else 10.0
         minimise(self.loss, coordinates, max_steps, tolerance, self.report, reach)
 
     def pivots(self, policy: Policy) -> Tensor:

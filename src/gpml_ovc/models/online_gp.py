@@ -81,6 +81,7 @@ class OnlineVariationalGP(Predictor, ScaledModule):
         several = outputs.build(cls, args, kwargs) if args or kwargs else None
         return super().__new__(cls) if several is None else several
 
+    @detached
     def __init__(
         self,
         train_X: ArrayLike,

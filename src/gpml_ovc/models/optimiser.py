@@ -112,7 +112,7 @@ def minimise(
 
     bounds, is_logarithm = Bounds(flatten("lower"), flatten("upper")), flatten("is_logarithm")
     best_value, best_point = math.inf, flatten("start").clip(bounds.lb, bounds.ub)
-    history: list[float] = []
+    history: list[float] = []  # the loss at the start, and after each iteration
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best_value, best_point
@@ -125,14 +125,17 @@ def minimise(
             if gradient.isfinite().all():
                 if value.item() < best_value:
                     best_value, best_point = value.item(), point.copy()
+                if not history:
+                    history.append(best_value)
                 return value.item(), gradient.numpy(force=True)
-        # A finite penalty makes the line search back off, where infinity would end it.
-        return min(best_value, 1e100) + 1.0, np.zeros_like(point)
+        # A finite penalty makes the line search back off, where infinity would end it. It
+        # must exceed the loss where that search began, or it would pass for an optimum.
+        return (history[-1] if history else 1e100) + 1.0, np.zeros_like(point)
 
     def after_step(_: np.ndarray) -> None:
         history.append(best_value)
         report(best_value)
-        if len(history) > 10 and history[-11] - best_value < tolerance:
+        if len(history) > 11 and history[-11] - best_value < tolerance:
             raise StopIteration
 
     options = {"maxiter": max_steps, "maxfun": 3 * max_steps + 20, "ftol": 0.0, "gtol": tolerance}

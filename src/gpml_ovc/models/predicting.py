@@ -188,7 +188,9 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
                 .flatten(0, len(sampler.sample_shape) - 1)
             )
             y = mean + dot(lower, two_point(draws, mean, prediction.variance()).view_as(y))
-        return self._branch(state.condition(replace(rows, y=y), prediction.observe(y, noise)))
+        # The prediction's stages may be merged, and an unbatched model's paths need them apart.
+        process = prediction.observe(y, noise) if y.dim() > 1 else None
+        return self._branch(state.condition(replace(rows, y=y), process))
 
     @property
     def batch_shape(self) -> torch.Size:

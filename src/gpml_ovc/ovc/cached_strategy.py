@@ -106,8 +106,8 @@ class CachedStrategy(VariationalStrategy):
 
     def _read_moments(self) -> algebra.Moments:
         distribution, unrounded = self._variational_distribution, self.unrounded
-        if unrounded is not None and torch.equal(unrounded[-1], distribution.natural_vec):
-            return algebra.Moments(unrounded[-2].double(), unrounded[:-2].double())
+        if unrounded is not None and torch.equal(unrounded[..., -1, :], distribution.natural_vec):
+            return algebra.Moments(unrounded[..., -2, :].double(), unrounded[..., :-2, :].double())
         mean, root = read_moments(distribution())
         if self.correlation_root is not None:
             root = root @ self.correlation_root.to(root)

@@ -61,7 +61,7 @@ class Process:
 
         Merging costs O(M³) once per summary. That pays for many points, and for an optimiser's.
         """
-        is_optimised = x.requires_grad and torch.is_grad_enabled()
+        is_optimised = x.dim() > 2 and x.requires_grad and torch.is_grad_enabled()
         is_many = self.stages and x.shape[:-1].numel() >= 2 * self.stages[0].weights.shape[-1]
         return self.merged() if is_optimised or is_many else self
 
@@ -72,12 +72,12 @@ class Process:
     @cached_property
     @detached
     def _merged(self) -> "Process | None":
-        is_sparse = self.stages and getattr(self.stages[0], "root", None) is not None
-        is_fixed = not any(s.weights.dim() > 1 or s.weights.requires_grad for s in self.stages)
-        if not (is_sparse and is_fixed and self._has_one_width()):
+        if any(s.weights.dim() > 1 or s.weights.requires_grad for s in self.stages):
             return None
-        stage = MergedStage.of(self.chain)
-        return None if stage is None else Process(self.prior, (stage,))
+        first = self.stages[0] if self._has_one_width() else None
+        if not (isinstance(first, Stage) and first.is_mergeable):
+            return None
+        return Process(self.prior, (MergedStage.of(self.chain),))
 
     def _has_one_width(self) -> bool:
         """False if points and comparisons are both among the anchors."""

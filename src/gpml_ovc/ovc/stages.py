@@ -6,8 +6,12 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .linalg import JITTER, add_diagonal, eye_like, inner, squared_norms, unwhiten_dual, whiten
+from .snapshot import detached
+
+_SLACK = JITTER / 10  # covers the rounding error in a streamed W
 
 Factors = tuple[Tensor, Tensor | None]
 """(A, B) at some points, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
@@ -49,52 +53,56 @@ class Stage:
         return unwhiten_dual(A, self.lower)
 
     @cached_property
-    def factor(self) -> Tensor | None:
-        """An upper triangular F with F Fᵀ = Ω.
+    def maps(self) -> Factors:
+        """The matrices that turn a cross into its factors. One serves if q(v) allows it.
 
-        Being triangular, its large entries meet only the points' least important directions. There
-        is none if q(v) is anywhere wider than the prior, or so narrow that the jitter would show.
+        The first is triangular, so its large entries meet only a cross's faintest directions.
         """
-        if self.root is None:
-            return whiten(eye_like(self.lower), self.lower)
-        # F = L⁻ᵀ U, where U Uᵀ = I - W Wᵀ
-        root, jitter = self.root.flip(0), JITTER / 10
-        lower, failed = torch.linalg.cholesky_ex(add_diagonal(-root @ root.mT, 1 + jitter))
-        if (failed > 0) | (squared_norms(root).min() < 1e4 * jitter):
-            return None
-        return unwhiten_dual(lower.flip(0, 1).mT, self.lower).mT
+        if self.root is not None:
+            # F = L⁻ᵀ U, where U Uᵀ = I - W Wᵀ; that fails if q(v) is anywhere wider than the prior
+            root = self.root.flip(0)
+            lower, failed = torch.linalg.cholesky_ex(add_diagonal(-root @ root.mT, 1 + _SLACK))
+            if not failed:
+                return unwhiten_dual(lower.flip(0, 1).mT, self.lower).mT, None
+        return self.factors(eye_like(self.lower))
+
+    @cached_property
+    def is_mergeable(self) -> bool:
+        """Whether it is a summary, and not so certain that merging's rounding errors would show."""
+        return self.root is not None and bool(squared_norms(self.root).min() > 1e4 * _SLACK)
 
 
 @dataclass(frozen=True)
 class MergedStage:
-    """Several stages in one, so that a prediction takes one kernel matrix and one product."""
+    """A summary and later stages in one: a prediction takes one kernel matrix and one product."""
 
+    parts: Sequence[Stage]
     anchors: Tensor
     weights: Tensor
-    factor: Tensor  # F, with F Fᵀ = Ω
     links: tuple[Tensor, ...] = ()
 
     @classmethod
-    def of(cls, stages: Sequence[Stage]) -> "MergedStage | None":
-        """From the unbatched stages of a process. None if one of them has no `factor`."""
-        rows = []
-        for j, stage in enumerate(stages):
-            if stage.factor is None:
-                return None
-            own = [link.new_zeros(1 + len(link), link.shape[-1]) for link in stage.links]
-            own.append(torch.cat([stage.weights.unsqueeze(0), stage.factor.mT]))
-            rest = sum(len(later.anchors) for later in stages[j + 1 :])
-            joined = torch.cat(unlinked(stages[: j + 1], own), dim=-1)
-            rows.append(torch.nn.functional.pad(joined, (0, rest)))
-        anchors = torch.cat([stage.anchors for stage in stages])
-        factor = torch.cat([block[1:] for block in rows]).mT
-        return cls(anchors, torch.stack([block[0] for block in rows]).sum(0), factor)
+    def of(cls, parts: Sequence[Stage]) -> "MergedStage":
+        weights = unlinked(parts, [part.weights for part in parts])
+        return cls(parts, torch.cat([part.anchors for part in parts]), torch.cat(weights))
+
+    @cached_property
+    @detached
+    def maps(self) -> Factors:
+        """As for a `Stage`. They cost O(M³) once per summary, and a mean does not need them."""
+        sizes, second = [len(part.anchors) for part in self.parts], self.parts[0].maps[1]
+        own = torch.block_diag(*(part.maps[0].mT for part in self.parts)).split(sizes, dim=-1)
+        first = torch.cat(unlinked(self.parts, own), dim=-1).mT
+        return first, None if second is None else pad(second, (0, 0, 0, sum(sizes[1:])))
 
     def factors(self, cross: Tensor) -> Factors:
-        return cross @ self.factor, None
+        first, second = self.maps
+        return cross @ first, None if second is None else cross @ second
 
     def link(self, A: Tensor, B: Tensor | None) -> Tensor:
-        return inner(A, self.factor)
+        first, second = self.maps
+        link = inner(A, first)
+        return link if B is None or second is None else link - inner(B, second)
 
 
 def unlinked(stages: Sequence[Stage | MergedStage], weights: Sequence[Tensor]) -> list[Tensor]:

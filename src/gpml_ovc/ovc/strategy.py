@@ -244,8 +244,10 @@ class OVCVariationalStrategy(CachedStrategy):
                 isinstance(distribution, NaturalVariationalDistribution)
                 and distribution.dtype != torch.float64
             ):
-                vectors = torch.stack([stream.summary.moments.mean, distribution.natural_vec])
-                self.unrounded = torch.cat([lower, vectors]).to(distribution.dtype)
+                vectors = stream.summary.moments.mean, distribution.natural_vec
+                lower = lower.expand(*vectors[1].shape, -1)
+                rows = [vector.expand_as(vectors[1]).unsqueeze(-2) for vector in vectors]
+                self.unrounded = torch.cat([lower, *rows], dim=-2).to(distribution.dtype)
             self.inducing_points.copy_(stream.summary.basis.inputs)
             self.variational_params_initialized.fill_(not stream.blank)
             self._memoize_cache = {}
