@@ -52,9 +52,18 @@ def kg(model):
     return qOnlineKnowledgeGradient(model, 32)
 
 
-def loop(is_ours, acquisition, args, clock):
+def with_default_kernel():
+    return Learner(likelihood=PairwiseLikelihood())
+
+
+def with_peers_kernel():
+    peer = PairwiseGP(torch.eye(2, D), torch.tensor([[0, 1]]))
+    return Learner(likelihood=PairwiseLikelihood(), covar_module=peer.covar_module)
+
+
+def loop(make_side, acquisition, args, clock):
     rounds, raw, steps = (2, 4, 2) if args.quick else (args.rounds, 128, 50)
-    side = Learner(likelihood=PairwiseLikelihood()) if is_ours else PairwiseRefitter()
+    side = make_side()
     bounds, new = unit_cube(D, args.device), torch.rand(STARTS, D).to(args.device)
     pairs = torch.combinations(torch.arange(STARTS))
     pairs, best = pairs[torch.randperm(len(pairs))[: 2 * STARTS]].to(args.device), -math.inf
@@ -74,10 +83,11 @@ def loop(is_ours, acquisition, args, clock):
 def main():
     args = loop_options(__doc__, seeds=5, rounds=(100, "of three points"))
     methods = {
-        "ours, qEUBO": partial(loop, True, eubo),
-        "ours, KG": partial(loop, True, kg),
-        "PairwiseGP, qEUBO": partial(loop, False, eubo),
-        "random": partial(loop, True, None),
+        "ours, qEUBO": partial(loop, with_default_kernel, eubo),
+        "ours, qEUBO, peer's kernel": partial(loop, with_peers_kernel, eubo),
+        "ours, KG": partial(loop, with_default_kernel, kg),
+        "PairwiseGP, qEUBO": partial(loop, PairwiseRefitter, eubo),
+        "random": partial(loop, with_default_kernel, None),
     }
     compare("Preferences", "regret", methods, args)
 
