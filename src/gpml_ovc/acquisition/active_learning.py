@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -61,7 +62,8 @@ class PoolLookahead(AcquisitionFunction):
         """The values of `b x q x d` batches."""
         state, x = self._state(), as_inputs_of(self.model, X)
         sites, mean, variance = self._at_pool(state)
-        state, values = state.merged(), []
+        state = replace(state, process=sites.process)  # their covariances need the same stages
+        values = []
         for part in x.flatten(0, -3).split(
             max(chunk_size(x) // (4 * len(self.pool) * x.shape[-2]), 64)
         ):

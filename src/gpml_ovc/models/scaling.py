@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..ovc.arrays import ArrayLike, as_noise
 from ..ovc.rows import Rows, as_rows, observed, require_unbatched
-from ..ovc.snapshot import detached
 from . import defaults, observations, outcomes, storage
 from .base import StatefulModule
 from .module_prior import ModulePrior, Modules, split_outcome_transform
@@ -21,7 +20,6 @@ SETTLED_ROWS = 32
 class ScaledModule(StatefulModule):
     """A `StatefulModule` that needs no fit before it predicts sensibly in the user's units."""
 
-    @detached
     def _start(
         self,
         modules: Modules,

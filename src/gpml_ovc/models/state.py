@@ -89,10 +89,6 @@ class State:
         shapes = [rows.batch_shape for rows in self.conditioned]
         return torch.broadcast_shapes(*shapes) if len(shapes) > 1 else torch.Size(*shapes)
 
-    def merged(self) -> "State":
-        """The state in the form that predicts fastest, for callers that ask it many times."""
-        return replace(self, process=self.process.merged())
-
     def held_rows(self) -> Rows:
         return self.memory.rows + self.stream.recent
 
