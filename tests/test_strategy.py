@@ -82,6 +82,29 @@ def test_training_is_unchanged_by_the_swap(distribution):
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("z_batch", "q_batch", "x_batch"),
+    [((), (), ()), ((), (3,), ()), ((3,), (3,), ()), ((3,), (), ()), ((), (3,), (2, 1))],
+)
+@pytest.mark.parametrize("distribution", [CHOLESKY, DELTA])
+def test_training_gradients_equal_the_stock_ones(kind, z_batch, q_batch, x_batch, distribution):
+    z, x = rand(*z_batch, 8, 2), rand(*x_batch, 30, 2).requires_grad_()
+
+    def results(**options):
+        torch.manual_seed(1)
+        model = kind(z, lambda size: distribution(size, torch.Size(q_batch)), **options)
+        model(x)  # initialises q(u)
+        for parameter in model.variational_strategy._variational_distribution.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        f = model(x)
+        loss = (f.mean.sin() * f.variance).sum()
+        gradients = torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True)
+        return f.mean, f.variance, *gradients
+
+    assert_close(results(), results(strategy=variational.VariationalStrategy))
+
+
+@pytest.mark.parametrize("kind", MODELS)
 def test_eval_mode_gradients_equal_the_stock_ones(kind):
     stock, test = trained(kind, strategy=variational.VariationalStrategy), rand(5, 2)
     ours = kind(rand(8, 2), CHOLESKY).eval()

@@ -12,7 +12,9 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.variational import VariationalStrategy
 from linear_operator.operators import (
     AddedDiagLinearOperator,
+    DiagLinearOperator,
     LinearOperator,
+    SumLinearOperator,
     TriangularLinearOperator,
 )
 from torch import Tensor
@@ -20,7 +22,7 @@ from torch import Tensor
 from . import algebra
 from .distribution import as_normal, read_moments
 from .forward_prior import ForwardPrior, evaluating
-from .linalg import cholesky, eye_like, lower_root
+from .linalg import add_diagonal, cholesky, eye_like, lower_root
 from .predictive import PredictiveNormal
 from .prior import Points
 from .process import Process
@@ -28,6 +30,7 @@ from .reuse import reuse
 from .rows import Rows
 from .snapshot import Snapshot, detached
 from .summary import Basis, Summary
+from .training import Marginals, kernel_blocks
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,31 @@ class CachedStrategy(VariationalStrategy):
             with evaluating(self.model):
                 return self._predict(x, cache)
         return self._predict(x, cache)
+
+    def forward(
+        self,
+        x: Tensor,
+        inducing_points: Tensor,
+        inducing_values: Tensor,
+        variational_inducing_covar: LinearOperator | None = None,
+        diag: bool = True,
+        **kwargs: Any,
+    ) -> MultivariateNormal:
+        """The stock equations. A training step needs only marginals, and takes a faster route."""
+        size, q = inducing_points.shape[-2], (inducing_values, variational_inducing_covar)
+        if not (self.training and diag and size < x.shape[-2]) or settings.trace_mode.on():
+            return super().forward(x, inducing_points, *q, diag=diag, **kwargs)
+        prior = self.model.forward(torch.cat([inducing_points, x], dim=-2), **kwargs)
+        among, cross, own = kernel_blocks(prior.lazy_covariance_matrix, size)
+        lower = cholesky(add_diagonal(among.double(), self.jitter_val)).to(cross).contiguous()
+        if variational_inducing_covar is None:
+            change = -eye_like(lower)
+        else:
+            change = add_diagonal(variational_inducing_covar.to_dense(), -1.0)
+        change = change.expand(*inducing_values.shape, size)
+        shift, variance = Marginals.apply(cross, lower, inducing_values, change)
+        covariance = SumLinearOperator(own, DiagLinearOperator(variance + self.jitter_val))
+        return MultivariateNormal(prior.mean[..., size:] + shift, covariance)
 
     def _predict(self, x: Tensor, cache: Cache) -> MultivariateNormal:
         process = self._process(cache)

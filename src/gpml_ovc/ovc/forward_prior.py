@@ -36,7 +36,7 @@ class ForwardPrior(Prior):
         self.dtype, self.batch_shape = inducing_points.dtype, inducing_points.shape[:-2]
         covariance = self._forward(inducing_points[..., :2, :]).lazy_covariance_matrix
         self.kernel_module = None
-        if _is_one_kernel_call(covariance):
+        if is_one_kernel_call(covariance):
             self.kernel_module, self.feature_dtype = covariance.kernel, covariance.x1.dtype
             one = inducing_points.new_ones((), dtype=torch.float64)
             self.kernel = as_function(covariance.kernel, self.feature_dtype, one, select=False)
@@ -75,7 +75,7 @@ class ForwardPrior(Prior):
         )
 
 
-def _is_one_kernel_call(covariance: LinearOperator) -> bool:
+def is_one_kernel_call(covariance: LinearOperator) -> bool:
     return (
         type(covariance) is LazyEvaluatedKernelTensor
         and covariance.x1 is covariance.x2
