@@ -16,6 +16,7 @@ from ..models.state import State
 from ..ovc.arrays import ArrayLike
 from ..ovc.linalg import chunk_size, squared_norms, whiten
 from ..ovc.process import Prediction
+from ..ovc.rows import Rows
 from ..ovc.snapshot import detached
 from .tools import Mirror, as_inputs_of, as_pending, plain_states
 
@@ -52,7 +53,7 @@ class PoolLookahead(AcquisitionFunction):
     def _at_pool(self, state: State) -> tuple[Prediction, Tensor, Tensor]:
         if self._cache is None or self._cache[0] is not state:
             sites = state.process.merged().at(state.prior.embed(self.pool.to(state.basis.inputs)))
-            sites.crosses  # noqa: B018  (computed here, outside any graph)
+            sites.factors()  # computed here, outside any graph
             self._cache = state, sites, sites.mean(), sites.variance()
         return self._cache[1:]
 
@@ -63,21 +64,34 @@ class PoolLookahead(AcquisitionFunction):
         state, x = self._state(), as_inputs_of(self.model, X)
         sites, mean, variance = self._at_pool(state)
         state = replace(state, process=sites.process)  # their covariances need the same stages
-        values = []
-        for part in x.flatten(0, -3).split(
-            max(chunk_size(x) // (4 * len(self.pool) * x.shape[-2]), 64)
-        ):
-            candidates, rows = state.anticipate(part)
-            lower, _ = candidates.noisy_root(state.prior.noise(rows))
-            explained = squared_norms(whiten(sites.covariance_with(candidates), lower))
-            values.append(self.value(mean, variance, explained))
+        parts = x.flatten(0, -3).split(self._batches_at_once(x.shape[-2]))
+        explained = (_explained(sites, *state.anticipate(part)) for part in parts)
+        values = [self.value(mean, variance, part) for part in explained]
         return torch.cat(values).view(x.shape[:-2]).to(X.dtype)
 
     @torch.no_grad()
     def evaluate_pool(self, candidates: ArrayLike | None = None) -> Tensor:
         """The value of observing each of `n x d` candidates alone; by default, each pool site."""
-        x = self.pool if candidates is None else as_inputs_of(self.model, candidates)
-        return self(x.unsqueeze(-2))
+        state = self._state()
+        if candidates is not None or self.X_pending is not None or state.prior.is_pairwise:
+            x = self.pool if candidates is None else as_inputs_of(self.model, candidates)
+            return self(x.unsqueeze(-2))
+        (sites, mean, variance), step, values = self._at_pool(state), self._batches_at_once(1), []
+        for start in range(0, len(mean), step):
+            part = sites.singly(slice(start, start + step))
+            noise = state.future_noise(part)
+            explained = _explained(sites, part, Rows(part.points.features, noise, noise))
+            values.append(self.value(mean, variance, explained))
+        return torch.cat(values).to(self.pool.dtype)
+
+    def _batches_at_once(self, q: int) -> int:
+        return max(chunk_size(self.pool) // (4 * len(self.pool) * q), 64)
+
+
+def _explained(sites: Prediction, candidates: Prediction, rows: Rows) -> Tensor:
+    """The `b x n` variances at the sites that the rows of each batch of candidates explain."""
+    lower, _ = candidates.noisy_root(sites.process.prior.noise(rows))
+    return squared_norms(whiten(sites.covariance_with(candidates), lower))
 
 
 def expected_certainty_gain(distance: Tensor, explained: Tensor) -> Tensor:

@@ -172,7 +172,7 @@ class Memory:
         """The memory and some later rows, with all their sites found afresh given the archive."""
         if observer is None:
             return self, recent
-        rows = sites.against(observer, self._archived(basis), self.rows + recent)
+        rows = sites.against_summary(observer, self._archived(basis), self.rows + recent)
         return replace(self, rows=rows[: len(self.rows)]), rows[len(self.rows) :]
 
     def summary(self, basis: Basis) -> Summary:

@@ -51,9 +51,10 @@ def variational_bound(
 ) -> tuple[Tensor, Rows]:
     """The ELBO under any likelihood with q at its optimum, and the rows with the sites found."""
     if inducing_points is None:
-        belief = sites.Belief.of_process(Process(prior, ()), rows.x, FITTING_JITTER)
+        belief = sites.Belief.of_prediction(Process(prior, ()).at_rows(rows), FITTING_JITTER)
     else:
-        belief = sites.Belief.of_basis(Basis.at(prior, inducing_points, FITTING_JITTER), rows.x)
+        basis = Basis.at(prior, inducing_points, FITTING_JITTER)
+        belief = sites.Belief.of_prior(basis.locate(rows.x))
     search = sites.Search(replace(observer, method="natural"), belief, rows)
     found = search.run(tolerance=1e-5)
     return search.bound(found), search.as_rows(found.h, found.precision).detach()

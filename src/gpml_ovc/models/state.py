@@ -136,8 +136,8 @@ class State:
     def condition(self, rows: Rows, process: Process | None = None) -> "State":
         """Condition exactly on rows. `process` is the result, if the caller has it already."""
         if process is None:
-            rows = sites.against(self.prior.observer, self.process, rows)
-            process = self.process.condition(rows)
+            rows, prediction = sites.with_prediction(self.prior.observer, self.process, rows)
+            process = self.process.condition(rows, prediction)
         return replace(self, conditioned=(*self.conditioned, rows), process=process)
 
     def settled(self, settings: Settings) -> "State":
@@ -171,7 +171,8 @@ class State:
         overflows = not hold_all and len(memory.rows) + count > capacity
         size = capacity if overflows else len(memory.rows) + count
         pace = memory.count, count, len(state.basis), settings.half_life
-        held, change = stream.election(rows, count, policy, observer, is_review_due(*pace))
+        election = stream.election(rows, count, policy, observer, is_review_due(*pace))
+        held, change, _ = election
         # Starting again from the archive wins back what each change of inducing points lost on the
         # rows held, revisits their sites, and spares a large batch from being absorbed twice.
         if observer is None:
@@ -188,7 +189,7 @@ class State:
             memory = memory.trimmed(size, basis)
             stream = Stream.of(memory.summary(basis), recent, blank=False)
         else:
-            stream, due = stream.folded(held, change, count, observer)
+            stream, due = stream.folded(election, count, observer)
             memory = memory.add(due).trimmed(size, stream.summary.basis)
         return State.of(self.prior, stream, memory, tally)
 

@@ -23,6 +23,7 @@ from .linalg import (
     diagonal_signs,
     dot,
     eye_like,
+    gram,
     inner,
     unwhiten_dual,
     whiten,
@@ -62,7 +63,7 @@ class _DataSums(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(features, residuals, precision)
         weighted = features * precision.unsqueeze(-1)
-        return dot(weighted.mT, residuals), weighted.mT @ features
+        return dot(weighted.mT, residuals), gram(weighted, features)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,7 +91,7 @@ def absorb_sums(moments: Moments, sums: Sums) -> Moments:
     """Add c̃ and C̃ to those behind q(v), in O(M³)."""
     mean, root = moments
     # W′ = W G⁻ᵀ, where G Gᵀ = I + Wᵀ C̃ W
-    root = whiten(root, cholesky(add_diagonal(root.mT @ sums.C @ root, 1.0)))
+    root = whiten(root, cholesky(add_diagonal(gram(root, sums.C @ root), 1.0)))
     # m′ = m + S′ (c̃ - C̃ m)
     return Moments(mean + dot(root, dot(root.mT, sums.c - dot(sums.C, mean))), root)
 
@@ -106,15 +107,15 @@ def absorb(moments: Moments, features: Tensor, residuals: Tensor, noise: Tensor)
     # m′ = m + W Aᵀ (G Gᵀ)⁻¹ Σ^-½ (y - μ - Φ m)
     surprise = whiten(((residuals - dot(features, mean)) * scale).unsqueeze(-2), G)
     # W′ = W - W Aᵀ G⁻ᵀ (G + I)⁻¹ A  (Andrews' square-root update)
-    shrinkage = unwhiten_dual(gain, add_diagonal(G, 1.0)) @ A
-    return Moments(mean + dot(gain, surprise.squeeze(-2)), root - shrinkage)
+    change = unwhiten_dual(gain, add_diagonal(G, 1.0)) @ -A
+    return Moments(mean + dot(gain, surprise.squeeze(-2)), change.add_(root))
 
 
 def discount(moments: Moments, factor: float) -> Moments:
     """Multiply c̃ and C̃ by γ < 1, which moves q(v) back toward the prior."""
     mean, root = moments
     # S′ = (γ S⁻¹ + (1 - γ) I)⁻¹ = W (γ I + (1 - γ) Wᵀ W)⁻¹ Wᵀ, and m′ = m - (1 - γ) S′ m
-    root = whiten(root, cholesky(add_diagonal((1 - factor) * root.mT @ root, factor)))
+    root = whiten(root, cholesky(add_diagonal((1 - factor) * gram(root, root), factor)))
     return Moments(mean - (1 - factor) * dot(root, dot(root.mT, mean)), root)
 
 

@@ -3,6 +3,7 @@
 Features are stored one row per point, so triangular solves act on rows.
 """
 
+import math
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -83,6 +84,43 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
     return torch.einsum("...ik,...jk->...ij", left, right)  # matmul would expand both operands
 
 
+def gram(left: Tensor, right: Tensor) -> Tensor:
+    """`leftᵀ @ right`, if that is symmetric. Large ones skip the blocks above the diagonal."""
+    if not (blocks := _blocks(left)) or left.shape != right.shape or _is_tracked(left, right):
+        return left.mT @ right
+    result = left.new_empty(left.shape[-1], left.shape[-1])
+    for start, stop in blocks:
+        torch.mm(left[:, start:stop].mT, right[:, :stop], out=result[start:stop, :stop])
+        result[:start, start:stop] = result[start:stop, :start].mT
+    return result
+
+
+def triangular_inner(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
+    """`rows @ lowerᵀ`, or `rows @ lower`. Large ones skip the blocks of zeros."""
+    if not (blocks := _blocks(flat := rows.flatten(0, -2))):
+        return rows @ (lower if transposed else lower.mT)
+    parts = [
+        flat[:, start:] @ lower[start:, start:stop]
+        if transposed
+        else flat[:, :stop] @ lower[start:stop, :stop].mT
+        for start, stop in blocks
+    ]
+    return torch.cat(parts, dim=-1).view(rows.shape)
+
+
+def _blocks(rows: Tensor) -> list[tuple[int, int]]:
+    """Ranges of the columns, if a CPU gains from taking the product a range at a time."""
+    count, size = rows.shape[-2:]
+    if rows.dim() > 2 or not rows.is_cpu or size < 200 or (count + 32) * size**2 < 2**24:
+        return []
+    step = 16 * math.ceil(size / (64 if size < 1024 else 128))
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _is_tracked(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def dot(rows: Tensor, vector: Tensor) -> Tensor:
     """Inner product of each row with a (batched) vector."""
     return rows @ vector if vector.dim() == 1 else inner(rows, vector.unsqueeze(-2)).squeeze(-1)
@@ -94,7 +132,7 @@ def squared_norms(rows: Tensor) -> Tensor:
         return rows.squeeze(-1).square()
     if rows.stride(-1) != 1:  # norms are slow along any dimension but the innermost
         return rows.square().sum(-1)
-    if rows.requires_grad and torch.is_grad_enabled():
+    if _is_tracked(rows):
         return _SquaredNorms.apply(rows)
     return torch.linalg.vector_norm(rows, dim=-1).square_()
 

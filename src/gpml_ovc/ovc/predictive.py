@@ -71,6 +71,10 @@ class PredictiveNormal(MultivariateNormal):
             cls, mean, _prediction=prediction, _noise=noise, _grad_enabled=grad_enabled
         )
 
+    @property
+    def base_sample_shape(self) -> torch.Size:
+        return super().base_sample_shape if self._prediction is None else self.event_shape
+
     @cached_property
     def variance(self) -> Tensor:
         if self._prediction is None:

@@ -25,7 +25,7 @@ from .prior import Points, Prior, floored
 from .rows import Rows
 from .snapshot import detached
 from .stages import Factors, MergedStage, Stage, unlinked
-from .summary import Summary
+from .summary import Located, Summary
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,17 @@ class Process:
 
     def at(self, points: Points) -> "Prediction":
         return Prediction(self, points)
+
+    def at_rows(self, rows: Rows) -> "Prediction":
+        """`at`, for rows that will be kept."""
+        return self.at(self.prior.embed_data(rows.x))
+
+    def at_located(self, located: Located) -> "Prediction":
+        """`at`, for a summary alone and rows that are located on its basis."""
+        (stage,), prediction = self.chain, Prediction(self, located.points)
+        prediction._crosses = [located.cross]
+        prediction._factors = [stage.whitened_factors(located.features)]
+        return prediction
 
     def query(self, points: Points) -> "Prediction":
         """`at`, for a user's points, whose prediction is not kept."""
@@ -83,18 +94,21 @@ class Process:
         """False if points and comparisons are both among the anchors."""
         return len({stage.anchors.shape[-1] for stage in self.stages}) == 1
 
-    def condition(self, rows: Rows) -> "Process":
-        """Exact Gaussian conditioning on rows, which may have a batch shape."""
+    def condition(self, rows: Rows, prediction: "Prediction | None" = None) -> "Process":
+        """Exact Gaussian conditioning on rows, which may have a batch shape.
+
+        `prediction` is this process at the rows, if the caller has it already.
+        """
         if not len(rows):
             return self
-        return self.at(self.prior.embed_data(rows.x)).observe(rows.y, self.prior.noise(rows))
+        return (prediction or self.at_rows(rows)).observe(rows.y, self.prior.noise(rows))
 
-    def append(self, rows: Rows) -> "Process":
+    def append(self, rows: Rows, prediction: "Prediction | None" = None) -> "Process":
         """`condition` on unbatched rows, growing the last stage if it holds exact rows too."""
         earlier, last = self.stages[:-1], self.stages[-1] if self.stages else None
         if not len(rows) or not isinstance(last, Stage) or last.noise is None:
-            return self.condition(rows)
-        prediction = self.at(self.prior.embed_data(rows.x))
+            return self.condition(rows, prediction)
+        prediction = prediction or self.at_rows(rows)
         corner, noise = prediction.noisy_root(self.prior.noise(rows))
         surprise = whiten((rows.y - prediction.mean()).unsqueeze(-2), corner)
         links = zip(last.links, prediction.links(len(earlier)), strict=True)
@@ -147,10 +161,21 @@ class Prediction:
             self._crosses = self.process.crosses(self.points.features)
         return self._crosses
 
+    def singly(self, index: slice) -> "Prediction":
+        """Some of these unbatched points, each as a batch of its own, with their factors."""
+
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[index].unsqueeze(1)
+
+        part = Prediction(self.process, Points(*map(cut, self.points)))
+        part._crosses = list(map(cut, self.crosses))
+        part._factors = [(cut(A), None if B is None else cut(B)) for A, B in self.factors()]
+        return part
+
     def _in_chunks(self, marginal: Callable[["Prediction"], Tensor]) -> Tensor | None:
         """A marginal at very many points, a few at a time. None if they can go all at once."""
         (features, mean), stages = self.points, self.process.stages
-        if mean.numel() < 4096 or mean.shape != features.shape[:-1]:
+        if self._crosses is not None or mean.numel() < 4096 or mean.shape != features.shape[:-1]:
             return None
         size = sum(stage.weights.shape[-1] for stage in stages)
         entries = chunk_size(mean)
@@ -232,12 +257,15 @@ class Prediction:
     def covariance_with(self, other: "Prediction") -> Tensor:
         """The `... x n x n_other` covariance of these unbatched points with another's.
 
-        It solves only for the other's points, and takes all their batches in one product.
+        It takes all the other's batches in one product.
         """
         features = other.points.features
         covariance = self.process.prior.kernel(features.flatten(0, -2), self.points.features)
-        for cross, link in zip(self.crosses, other.links(), strict=True):
-            covariance = covariance.addmm(link.flatten(0, -2), cross.mT, alpha=-1)
+        pairs = zip(self.factors(), other.factors(), strict=True)
+        for j, ((own, own_second), (its, its_second)) in enumerate(pairs):
+            if own_second is not None or its_second is not None:  # one product, in place of two
+                own, its = self.crosses[j], other.links(j + 1)[j]
+            covariance = covariance.addmm(its.flatten(0, -2), own.mT, alpha=-1)
         return covariance.unflatten(0, features.shape[:-1]).mT
 
     def noisy_root(self, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,15 +20,16 @@ from .linalg import (
     add_diagonal,
     cholesky,
     dot,
+    gram,
     lower_root,
     squared_norms,
     unwhiten_dual,
     whiten,
 )
 from .observer import Observer, spread_nodes
-from .process import Process
+from .process import Prediction, Process
 from .rows import Rows
-from .summary import Basis, Summary
+from .summary import Located, Summary
 
 TOLERANCE = 1e-7
 """A search ends when no site is further than this from its target, in squared deviations."""
@@ -47,30 +48,28 @@ class Belief(NamedTuple):
     unexplained: Tensor | float = 0.0  # the variance of ε
 
     @classmethod
-    def of_process(cls, process: Process, x: Tensor, jitter: float = JITTER) -> "Belief":
-        prediction = process.at(process.prior.embed_data(x))
-        variance = process.prior.variance(prediction.points.features)
+    def of_prediction(cls, prediction: Prediction, jitter: float = JITTER) -> "Belief":
+        variance = prediction.process.prior.variance(prediction.points.features)
         return cls(
             prediction.mean(),
             cholesky(add_diagonal(prediction.covariance(), jitter * variance), variance),
         )
 
     @classmethod
-    def of_summary(cls, summary: Summary, x: Tensor) -> "Belief":
+    def of_summary(cls, summary: Summary, located: Located) -> "Belief":
         """Many rows meet f only through the inducing points, as they will in the summary."""
-        if x.shape[-2] <= 64:
-            return cls.of_process(Process.of(summary), x)
-        level, features, unexplained = cls.of_basis(summary.basis, x)
+        if located.features.shape[-2] <= 64:
+            return cls.of_prediction(Process.of(summary).at_located(located))
+        level, features, unexplained = cls.of_prior(located)
         root = features @ summary.moments.root
         if root.shape[-2] < root.shape[-1]:  # a square root makes each step O(n³), not O(M³)
             root = lower_root(root)
         return cls(level + dot(features, summary.moments.mean), root, unexplained)
 
     @classmethod
-    def of_basis(cls, basis: Basis, x: Tensor) -> "Belief":
-        """The prior, with z as the whitened inducing values."""
-        points, features, _, unexplained = basis.locate(x)
-        return cls(points.mean, features, unexplained)
+    def of_prior(cls, located: Located) -> "Belief":
+        """With z as the whitened inducing values."""
+        return cls(located.points.mean, located.features, located.unexplained)
 
 
 class Iterate(NamedTuple):
@@ -121,7 +120,7 @@ class Search:
         (mean, root, unexplained), weight = self.belief, self.rows.weight
         total_h, total = (h, precision) if weight is None else (h * weight, precision * weight)
         # q(z) has precision P = I + Aᵀ Λ A and mean P⁻¹ Aᵀ h
-        lower = cholesky(add_diagonal((root * total.unsqueeze(-1)).mT @ root, 1.0))
+        lower = cholesky(add_diagonal(gram(root * total.unsqueeze(-1), root), 1.0))
         z = unwhiten_dual(whiten(dot(root.mT, total_h).unsqueeze(-2), lower), lower).squeeze(-2)
         shift, variance = self.marginals(z, lower)
         divergence, at_variance = (
@@ -274,22 +273,35 @@ def _needs_sites(observer: Observer | None, rows: Rows) -> bool:
     )
 
 
-def against(observer: Observer | None, known: Process | Summary, rows: Rows) -> Rows:
-    """The rows as Gaussian sites, found jointly given what is known. Gaussian rows pass through."""
+def against(observer: Observer | None, process: Process, rows: Rows) -> Rows:
+    """The rows as Gaussian sites, found jointly given a process. Gaussian rows pass through."""
+    return with_prediction(observer, process, rows)[0]
+
+
+def with_prediction(
+    observer: Observer | None, process: Process, rows: Rows
+) -> tuple[Rows, Prediction | None]:
+    """`against`, and the process at the rows if that was needed: conditioning can reuse it."""
+    if observer is None or not _needs_sites(observer, rows):
+        return rows, None
+    prediction = process.at_rows(rows)
+    return Search(observer, Belief.of_prediction(prediction), rows).sites(), prediction
+
+
+def against_summary(
+    observer: Observer | None, summary: Summary, rows: Rows, located: Located | None = None
+) -> Rows:
+    """`against`, for any number of rows that a summary is to absorb."""
     if observer is None or not _needs_sites(observer, rows):
         return rows
-    belief = (
-        Belief.of_process(known, rows.x)
-        if isinstance(known, Process)
-        else Belief.of_summary(known, rows.x)
-    )
+    belief = Belief.of_summary(summary, located or summary.basis.locate(rows.x))
     return Search(observer, belief, rows).sites()
 
 
 def _separately(observer: Observer, process: Process, rows: Rows) -> Search:
     """A batch of searches, one for each row as if it were the only one."""
     assert rows.labels is not None
-    prediction = process.at(process.prior.embed_data(rows.x))
+    prediction = process.at_rows(rows)
     mean, variance, y = torch.broadcast_tensors(prediction.mean(), prediction.variance(), rows.y)
     labels = rows.labels.expand(*mean.shape, -1).unsqueeze(-2)
     alone = Rows(rows.x, y[..., None], y.new_full((1,), math.nan), labels)

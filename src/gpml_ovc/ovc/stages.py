@@ -1,17 +1,30 @@
 """The corrections that make a posterior of the prior. See `process` for how they combine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .linalg import JITTER, add_diagonal, eye_like, inner, squared_norms, unwhiten_dual, whiten
+from .linalg import (
+    JITTER,
+    add_diagonal,
+    eye_like,
+    gram,
+    inner,
+    squared_norms,
+    triangular_inner,
+    unwhiten_dual,
+    whiten,
+)
 from .snapshot import detached
 
 _SLACK = JITTER / 10  # covers the rounding error in a streamed W
+
+LARGE = 512
+"""A summary of more points than this takes a faster form once it has been used enough."""
 
 Factors = tuple[Tensor, Tensor | None]
 """(A, B) at some points, such that s Ω sᵀ = A Aᵀ - B Bᵀ. Only the summary has a B."""
@@ -28,6 +41,7 @@ class Stage:
     weights: Tensor  # ... x q: w
     root: Tensor | None = None  # W, for the summary
     noise: Tensor | None = None  # the diagonal of Σ, for exact rows
+    _uses: list[int] = field(default_factory=lambda: [0])
 
     @classmethod
     def of(
@@ -43,16 +57,36 @@ class Stage:
         return cls(anchors, links, lower, whitened, weights, root, noise)
 
     def factors(self, cross: Tensor) -> Factors:
-        A = whiten(cross, self.lower)
+        if self._repays_map(cross):
+            return triangular_inner(cross, self.maps[0].mT), None
+        return self.whitened_factors(whiten(cross, self.lower))
+
+    def _repays_map(self, cross: Tensor) -> bool:
+        """Whether solves have by now cost as much as `maps` does, which more than halves them.
+
+        The two routes round differently. Small summaries gain little, and keep to one.
+        """
+        size, is_plain = self.lower.shape[-1], self.weights.dim() == 1
+        if self.root is None or size <= LARGE or not is_plain or self.weights.requires_grad:
+            return False
+        if self._uses[0] < 2 * size:
+            self._uses[0] += max(cross.numel() // size, 32)  # few rows still read all of L and W
+            return False
+        return self.is_mergeable and self.maps[1] is None
+
+    def whitened_factors(self, A: Tensor) -> Factors:
         return A, None if self.root is None else A @ self.root
 
     def link(self, A: Tensor, B: Tensor | None) -> Tensor:
         """s Ω, from the factors at s."""
-        if self.root is not None and B is not None:
-            A = A - inner(B, self.root)
-        return unwhiten_dual(A, self.lower)
+        if self.root is None:
+            return unwhiten_dual(A, self.lower)
+        if B is None:
+            return triangular_inner(A, self.maps[0].mT, transposed=True)
+        return unwhiten_dual(A - inner(B, self.root), self.lower)
 
     @cached_property
+    @detached
     def maps(self) -> Factors:
         """The matrices that turn a cross into its factors. One serves if q(v) allows it.
 
@@ -60,11 +94,11 @@ class Stage:
         """
         if self.root is not None:
             # F = L⁻ᵀ U, where U Uᵀ = I - W Wᵀ; that fails if q(v) is anywhere wider than the prior
-            root = self.root.flip(0)
-            lower, failed = torch.linalg.cholesky_ex(add_diagonal(-root @ root.mT, 1 + _SLACK))
+            root = self.root.flip(0).mT
+            lower, failed = torch.linalg.cholesky_ex(add_diagonal(-gram(root, root), 1 + _SLACK))
             if not failed:
                 return unwhiten_dual(lower.flip(0, 1).mT, self.lower).mT, None
-        return self.factors(eye_like(self.lower))
+        return self.whitened_factors(whiten(eye_like(self.lower), self.lower))
 
     @cached_property
     def is_mergeable(self) -> bool:
@@ -97,11 +131,11 @@ class MergedStage:
 
     def factors(self, cross: Tensor) -> Factors:
         first, second = self.maps
-        return cross @ first, None if second is None else cross @ second
+        return triangular_inner(cross, first.mT), None if second is None else cross @ second
 
     def link(self, A: Tensor, B: Tensor | None) -> Tensor:
         first, second = self.maps
-        link = inner(A, first)
+        link = triangular_inner(A, first.mT, transposed=True)
         return link if B is None or second is None else link - inner(B, second)
 
 

@@ -30,7 +30,13 @@ class Stationary:
         inputs = a, b, self.stretch, self.variance
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             return _Smooth.apply(*inputs, self.nu)
-        return _radial(squared_distance(*_scaled(a, b, self.stretch)), self.variance, self.nu)[0]
+        result = squared_distance(*_scaled(a, b, self.stretch))
+        step = 2**15 * torch.get_num_threads()  # temporaries that stay in each core's cache
+        if result.numel() < 4 * step or not (result.is_cpu and result.is_contiguous()):
+            return _radial(result, self.variance, self.nu)[0]
+        for part in result.view(-1).split(step):
+            part.copy_(_radial(part, self.variance, self.nu)[0])
+        return result
 
     def diagonal(self, a: Tensor) -> Tensor:
         return self.variance.expand(a.shape[:-1])

@@ -226,8 +226,8 @@ class OVCVariationalStrategy(CachedStrategy):
         """Add rows, and fold the oldest `count` exact ones into q(u)."""
         if count:
             is_due = is_review_due(self._num_folded, count, policy.budget)
-            held, change = stream.election(rows, count, policy, observer, is_due)
-            stream, _ = stream.folded(held, change, count, observer)
+            election = stream.election(rows, count, policy, observer, is_due)
+            stream, _ = stream.folded(election, count, observer)
         else:
             stream = stream.holding(rows, observer)
         self._commit(replace(stream, recent=replace(stream.recent, labels=None)), count > 0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weig
 from .prior import Points, floored, floored_for_summary
 from .process import Process
 from .rows import Rows
-from .summary import Summary
+from .summary import Located, Summary
 
 NUM_RECENT = 32
 EXACT_ROWS = 256
@@ -65,6 +66,14 @@ class Policy:
             )
 
 
+class Election(NamedTuple):
+    """What is to be done with the recent rows and some new ones."""
+
+    held: Rows  # both
+    change: Change | None
+    located: Located | None = None  # on the present basis, if that was needed
+
+
 @dataclass(frozen=True)
 class Stream:
     """An immutable streaming posterior.
@@ -101,38 +110,50 @@ class Stream:
     def holding(self, rows: Rows, observer: Observer | None) -> "Stream":
         """The stream with more recent rows."""
         if self.blank and observer is not None:  # few rows: revisit their sites too
-            recent = sites.against(observer, Process.of(self.summary), self.recent + rows)
-            return Stream.of(self.summary, recent, self.blank)
-        rows = sites.against(observer, self.process, rows)
-        return Stream(self.summary, self.recent + rows, self.blank, self.process.append(rows))
+            prior = Process.of(self.summary)
+            recent, prediction = sites.with_prediction(observer, prior, self.recent + rows)
+            return Stream(self.summary, recent, self.blank, prior.condition(recent, prediction))
+        rows, prediction = sites.with_prediction(observer, self.process, rows)
+        process = self.process.append(rows, prediction)
+        return Stream(self.summary, self.recent + rows, self.blank, process)
 
     def election(
         self, rows: Rows, count: int, policy: Policy, observer: Observer | None, is_due: bool
-    ) -> tuple[Rows, Change | None]:
+    ) -> Election:
         """The recent rows and these, and what `elect` makes of the first `count` of them.
 
         An election costs O(M³). Between those that are due, one is held only for unfamiliar rows.
         """
-        held, basis = self.recent + rows, self.summary.basis
+        held, basis, located = self.recent + rows, self.summary.basis, None
         if not policy.move and len(basis) >= policy.budget:
-            return held, None
+            return Election(held, None)
         has_vacancies = policy.tolerance is None and len(basis) < policy.budget
         is_free = self.blank or has_vacancies or policy.weights or not policy.by_usage
-        if not (is_due or is_free or basis.is_unfamiliar(held[:count])):
-            return held, None
+        if not (is_due or is_free):
+            located = basis.locate(held.x) if len(held) <= basis.chunk_rows else None
+            if not basis.is_unfamiliar(held[:count], located and located[:count]):
+                return Election(held, None, located)
         held = self.recent + sites.guess(observer, self.process, rows)
-        return held, elect(self.summary, held[:count], policy)
+        return Election(held, elect(self.summary, held[:count], policy), located)
 
     def folded(
-        self, held: Rows, change: Change | None, count: int, observer: Observer | None
+        self, election: Election, count: int, observer: Observer | None
     ) -> tuple["Stream", Rows]:
         """Act on an election: project c and C, and absorb `count` rows, which are returned."""
-        summary = self.summary if change is None else self.summary.moved(*change)
-        held = sites.against(observer, summary, held)
-        due, recent = (
-            (held, Rows.empty(held.x)) if count == len(held) else (held[:count], held[count:])
-        )
-        return Stream.of(summary.absorb(due), recent, blank=False), due
+        summary, (held, change, located) = self.summary, election
+        if change is not None:
+            summary, located = summary.moved(*change), None
+        if count == len(held):  # these may be a batch
+            held = sites.against_summary(observer, summary, held, located)
+            return Stream.of(summary.absorb(held, located), Rows.empty(held.x), blank=False), held
+        if located is None and len(held) <= summary.basis.chunk_rows:
+            located = summary.basis.locate(held.x)
+        held = sites.against_summary(observer, summary, held, located)
+        due, recent = held[:count], held[count:]
+        summary = summary.absorb(due, located and located[:count])
+        process = Process.of(summary)
+        prediction = None if located is None else process.at_located(located[count:])
+        return Stream(summary, recent, False, process.condition(recent, prediction)), due
 
     def faded(self, factor: float) -> "Stream":
         """The stream with the weight of all its rows multiplied by `factor`."""

@@ -17,6 +17,22 @@ from .rows import Rows
 
 
 @dataclass(frozen=True)
+class Located:
+    """Some rows as a basis sees them. This is most of the cost of absorbing them."""
+
+    points: Points
+    cross: Tensor  # k(x, Z)
+    features: Tensor  # φ
+    variance: Tensor  # k(x, x)
+    unexplained: Tensor  # k(x, x) - φᵀφ
+
+    def __getitem__(self, index: slice) -> "Located":
+        """Some of the rows, which must be unbatched."""
+        points, *tensors = vars(self).values()
+        return Located(Points(*(t[index] for t in points)), *(t[index] for t in tensors))
+
+
+@dataclass(frozen=True)
 class Basis:
     """Inducing points Z under one prior, with the Cholesky factor L of K_uu."""
 
@@ -29,7 +45,7 @@ class Basis:
     def at(cls, prior: Prior, inputs: Tensor, jitter: float = JITTER) -> "Basis":
         points = prior.embed(inputs)
         covariance = prior.inducing_covariance(points.features, jitter)
-        return cls(prior, inputs, points, cholesky(covariance))
+        return cls(prior, inputs, points, cholesky(covariance).contiguous())  # faster to solve with
 
     def __len__(self) -> int:
         return self.inputs.shape[-2]
@@ -38,35 +54,47 @@ class Basis:
         """φ(x) = L⁻¹ k(Z, x), one row per point."""
         return whiten(self.prior.kernel(points.features, self.points.features), self.lower)
 
-    def locate(self, x: Tensor) -> tuple[Points, Tensor, Tensor, Tensor]:
-        """The points of some rows, their φ, their prior variance k, and k - φᵀφ."""
+    def locate(self, x: Tensor) -> Located:
         points = self.prior.embed_data(x)
-        features, variance = self.features(points), self.prior.variance(points.features)
-        return points, features, variance, (variance - squared_norms(features)).clamp_min(0)
+        cross = self.prior.kernel(points.features, self.points.features)
+        features, variance = whiten(cross, self.lower), self.prior.variance(points.features)
+        unexplained = (variance - squared_norms(features)).clamp_min(0)
+        return Located(points, cross, features, variance, unexplained)
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows to locate at a time."""
+        return max(chunk_size(self.inputs) // len(self), 4 * len(self))
 
     @cached_property
     def spacing(self) -> Tensor:
         """The variance that the other points leave unexplained at a typical one: 1 / (K⁻¹)_ii."""
         return squared_norms(whiten(eye_like(self.lower), self.lower)).reciprocal().median()
 
-    def is_unfamiliar(self, rows: Rows) -> bool:
+    def is_unfamiliar(self, rows: Rows, located: Located | None = None) -> bool:
         """Whether the rows lie further from the inducing points than those do from each other.
 
-        Either on average, or one of them by far.
+        Either on average, or one of them by far. Gaps that the noise dwarfs do not count.
         """
-        rows = rows.unpaired(self.inputs.shape[-1])
-        *_, variance, unexplained = self.locate(rows.x[even_sample(len(rows), 256, rows.x.device)])
-        gaps = unexplained - 1e-9 * variance - self.prior.nugget
+        points = rows.unpaired(self.inputs.shape[-1])
+        sample = even_sample(len(points), 256, rows.x.device) if len(points) > 256 else slice(None)
+        if located is None or points is not rows:  # a comparison is judged by its two points
+            points, sample = points[sample], slice(None)
+            located = self.locate(points.x)
+        gaps = located.unexplained - 1e-9 * located.variance - self.prior.nugget
+        gaps = gaps.masked_fill(gaps < 1e-3 * self.prior.noise(points), 0.0)[sample]
         return bool(gaps.mean().maximum(gaps.max() / 8) > self.spacing)
 
-    def regression(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """The rows as φ, y - μ, σ² and k - φᵀφ, a chunk at a time."""
-        step = max(chunk_size(rows.x) // len(self), 4 * len(self))
+    def regression(
+        self, rows: Rows, located: Located | None = None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """The rows as φ, y - μ, σ² and k - φᵀφ, a chunk at a time unless they are located."""
+        step = len(rows) if located else self.chunk_rows
         for start in range(0, len(rows), step):
             chunk = rows if len(rows) <= step else rows[start : start + step]
-            points, features, variance, unexplained = self.locate(chunk.x)
-            noise = floored_for_summary(self.prior.noise(chunk), variance, unexplained)
-            yield features, chunk.y - points.mean, noise, unexplained
+            at = located or self.locate(chunk.x)
+            noise = floored_for_summary(self.prior.noise(chunk), at.variance, at.unexplained)
+            yield at.features, chunk.y - at.points.mean, noise, at.unexplained
 
     def moved(self, newcomers: Tensor, keep: Tensor) -> tuple["Basis", Tensor]:
         """The basis at `cat([Z, newcomers])[keep]`, and the Q of `algebra.rotate_basis`."""
@@ -82,7 +110,7 @@ class Basis:
         )
         inputs = torch.cat([self.inputs, newcomers])[keep]
         kept = (torch.cat(pair)[keep] for pair in zip(self.points, points, strict=True))
-        return Basis(self.prior, inputs, Points(*kept), lower), rotation
+        return Basis(self.prior, inputs, Points(*kept), lower.contiguous()), rotation
 
 
 @dataclass(frozen=True)
@@ -106,9 +134,10 @@ class Summary:
         """The posterior mean at the inducing points, μ(Z) + L m."""
         return self.basis.points.mean + dot(self.basis.lower, self.moments.mean)
 
-    def absorb(self, rows: Rows) -> "Summary":
+    def absorb(self, rows: Rows, located: Located | None = None) -> "Summary":
         """Add rows, leaving the inducing points where they are."""
-        moments, chunks = self.moments, (chunk[:3] for chunk in self.basis.regression(rows))
+        moments = self.moments
+        chunks = (chunk[:3] for chunk in self.basis.regression(rows, located))
         if len(rows) >= len(self.basis) > 0:
             sums = reduce(algebra.add_sums, starmap(algebra.data_sums, chunks))
             moments = algebra.absorb_sums(moments, sums)
