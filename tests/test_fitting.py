@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import gpytorch
 import pytest
@@ -35,6 +36,11 @@ def test_the_objectives_equal_their_dense_formulas():
     assert_close(collapsed_bound(prior, z, rows), bound, atol=1e-3, rtol=0)
     assert bound < log_density(K)
     assert torch.autograd.gradcheck(lambda z: collapsed_bound(prior, z, rows), z.requires_grad_())
+    few = rows[:6].map(torch.clone)
+    assert torch.autograd.gradcheck(
+        lambda x, y: log_evidence(prior, replace(few, x=x, y=y)),
+        (few.x.requires_grad_(), few.y.requires_grad_()),
+    )
 
 
 def test_an_exact_fit_finds_botorchs_optimum():

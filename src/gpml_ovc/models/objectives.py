@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from gpytorch import Module
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ..ovc import algebra, sites
-from ..ovc.linalg import add_diagonal, cholesky, whiten
+from ..ovc.linalg import add_diagonal, cholesky, unwhiten_dual, whiten
 from ..ovc.observer import Observer
-from ..ovc.prior import Prior
+from ..ovc.prior import Prior, floored
 from ..ovc.process import Process
 from ..ovc.rows import Rows
 from ..ovc.summary import Basis
@@ -22,8 +24,11 @@ FITTING_JITTER = 1e-8
 
 def log_evidence(prior: Prior, rows: Rows) -> Tensor:
     """log N(y | μ, K + Σ), the exact GP's marginal likelihood."""
-    (stage,) = Process(prior, ()).condition(rows).chain
-    return _log_normal(stage.whitened.square().sum(), 2 * stage.lower.diagonal().log().sum(), rows)
+    points = prior.embed_data(rows.x)
+    noise = floored(prior.noise(rows), prior.variance(points.features))
+    covariance = add_diagonal(prior.covariance(points.features), noise)
+    squares, log_determinant = _SquaresAndLogDeterminant.apply(covariance, rows.y - points.mean)
+    return _log_normal(squares, log_determinant, rows)
 
 
 def collapsed_bound(prior: Prior, inducing_points: Tensor, rows: Rows) -> Tensor:
@@ -40,10 +45,9 @@ def collapsed_bound(prior: Prior, inducing_points: Tensor, rows: Rows) -> Tensor
         sums = algebra.data_sums(features, residuals, noise)
         parts.append((*sums, (residuals.square() / noise).sum(), (noise + unexplained).log().sum()))
     c, C, squares, log_determinant = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
-    # Woodbury's identity, with G Gᵀ = I + C̃
-    G = cholesky(add_diagonal(C, 1.0))
-    squares = squares - whiten(c, G).square().sum()
-    return _log_normal(squares, log_determinant + 2 * G.diagonal().log().sum(), rows)
+    # Woodbury's identity
+    explained, correction = _SquaresAndLogDeterminant.apply(add_diagonal(C, 1.0), c)
+    return _log_normal(squares - explained, log_determinant + correction, rows)
 
 
 def variational_bound(
@@ -77,6 +81,26 @@ def log_hyperprior(modules: Module) -> Tensor | float:
     return sum(
         prior.log_prob(get(module)).sum() for _, module, prior, get, _ in modules.named_priors()
     )
+
+
+class _SquaresAndLogDeterminant(torch.autograd.Function):
+    """rᵀ K⁻¹ r and log |K|. Their gradients take a third of the time of a Cholesky factor's."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, vector: Tensor) -> tuple[Tensor, Tensor]:
+        lower = cholesky(matrix)
+        whitened = whiten(vector, lower)
+        ctx.save_for_backward(lower, whitened)
+        return whitened.square().sum(), 2 * lower.diagonal().log().sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (by_squares, by_determinant), (lower, whitened) = gradients, ctx.saved_tensors
+        # With a = K⁻¹ r, the gradients in K are -a aᵀ and K⁻¹
+        solved, inverse = unwhiten_dual(whitened, lower), torch.cholesky_inverse(lower.mT, True).mT
+        by_matrix = inverse.mul_(by_determinant).addr_(solved, -by_squares * solved)
+        return by_matrix, 2 * by_squares * solved
 
 
 def _log_normal(squares: Tensor, log_determinant: Tensor, rows: Rows) -> Tensor:
