@@ -99,10 +99,13 @@ class Setup:
 
     @cached_property
     def ours(self):
-        """In its steady state, with a full memory."""
+        """In its steady state: its memory is full, and it has answered some queries."""
         if self.size == 20:
             return self.build(*self.data(20))
-        return self.build(*self.data(2 * self.size)).update(*self.data(max(16 * self.size, 2048)))
+        gp = self.build(*self.data(2 * self.size)).update(*self.data(max(16 * self.size, 2048)))
+        for x in self.inputs(3, self.size):
+            gp.posterior(x).variance  # noqa: B018
+        return gp
 
     @cached_property
     def exact(self):

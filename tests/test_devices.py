@@ -99,7 +99,7 @@ LARGE_CALLS = {  # each with the number of rows from which it works in chunks
     "predict": (lambda gp, x: gp.posterior(x).variance, 40_000),
     "update": (lambda gp, x: gp.update(x, x[:, 0]), 10_000),
     "level set": (lambda gp, x: LevelSetLookahead(gp, x, 0.0).evaluate_pool(), 400),
-    "pool KG": (lambda gp, x: qOnlineKnowledgeGradient(gp).evaluate_pool(x), 800),
+    "pool KG": (lambda gp, x: qOnlineKnowledgeGradient(gp).evaluate_pool(x), 400),
     "KG": (lambda gp, x: qOnlineKnowledgeGradient(gp, 9)(x.view(-1, 10, 2)), 20_000),
 }
 

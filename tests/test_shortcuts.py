@@ -1,4 +1,4 @@
-"""The faster routes give what the plain ones do: merged stages, and modules made on demand."""
+"""The faster routes give what the plain ones do: merged stages, blocks, modules made on demand."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +10,10 @@ from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
 from torch.testing import assert_close
 
-from gpml_ovc import OnlineVariationalGP
+from gpml_ovc import LevelSetLookahead, OnlineVariationalGP, qOnlineIntegratedVariance
 from gpml_ovc.models.optimiser import Coordinate, minimise
+from gpml_ovc.ovc import linalg
+from gpml_ovc.ovc.rows import Rows
 
 from . import reference
 from .cases import NOISE, UserGP, assert_moments, data, moments, online_gp, rand, randn, signal
@@ -44,6 +46,56 @@ def test_tiny_variances_do_not_depend_on_the_size_of_the_query(noise, lengthscal
     gp = OnlineVariationalGP(x, signal(x), noise + 0 * x, covar_module=kernel, inducing_points=64)
     many, few = gp.posterior(test), gp.posterior(test[:20])
     assert_close(many.variance[:20], few.variance, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("size", [192, 200, 301, 515, 1030])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_blocked_products_equal_the_plain_ones(size, batch):
+    rows, weights, lower = randn(*batch, 500, size), rand(500, 1), randn(size, size).tril()
+    assert_close(linalg.gram(rows * weights, rows), (rows * weights).mT @ rows)
+    assert_close(linalg.triangular_inner(rows, lower), rows @ lower.mT)
+    assert_close(linalg.triangular_inner(rows, lower, transposed=True), rows @ lower)
+
+
+def test_a_large_summary_gives_the_same_answers_once_it_is_well_used():
+    z, (x, y), (new_x, new_y), test = rand(520, 4), data(900, 4), data(3, 4), rand(6, 4)
+    gp = online_gp(x[:0], y[:0], inducing_points=z, move_inducing_points=False).update(x, y)
+    parts = gp.covar_module, gp.mean_module, z, x, y, NOISE
+    expected = reference.condition(*reference.sgpr(*parts, torch.cat([new_x, test])), new_y, NOISE)
+    gradients, new_x = [], new_x.requires_grad_()
+    for _ in range(20):
+        actual = moments(gp.condition_on_observations(new_x, new_y).posterior(test))
+        assert_moments(actual, expected)
+        gradients += torch.autograd.grad(actual[0].sum() + actual[1].sum(), new_x)
+    assert "maps" in vars(gp._state.process.stages[0])
+    assert_close(gradients[-1], gradients[0])
+
+
+@pytest.mark.parametrize("rows", [0, 10, 200])
+@pytest.mark.parametrize("noise", [NOISE, 1e-9])  # the second is too certain to be merged
+def test_a_pool_scores_its_own_sites_as_it_does_other_candidates(rows, noise):
+    gp, pool = online_gp(*data(rows), noise, inducing_points=16), rand(700, 2)
+    for function in (LevelSetLookahead(gp, pool, 0.5), qOnlineIntegratedVariance(gp, pool)):
+        assert_close(function.evaluate_pool(), function(pool[:, None]))
+
+
+@pytest.mark.parametrize("draws", [(7, 1, 1), (7, 2, 1), (7, 1, 3), (7, 2, 3), (2, 3), (1, 1)])
+def test_samples_are_the_mean_plus_the_factor_times_the_draws(draws):
+    x, y = data(20)
+    fantasies = online_gp(x, y).condition_on_observations(rand(3, 2, 2), randn(2, 3, 2, 1))
+    normal, z = fantasies.posterior(rand(3, 4, 2)).distribution, randn(*draws, 4)
+    spread = torch.linalg.cholesky(normal.covariance_matrix) @ z.unsqueeze(-1)
+    samples = normal.rsample(base_samples=z.expand(*draws[:-2], 2, 3, 4))
+    assert_close(samples, normal.mean + spread.squeeze(-1))
+
+
+@pytest.mark.parametrize(("noise", "is_unfamiliar"), [(1e-3, True), (100.0, False)])
+def test_a_gap_that_the_noise_dwarfs_calls_for_no_election(noise, is_unfamiliar):
+    gp, (x, y) = online_gp(*data(500), inducing_points=128), data(50)
+    basis, rows = gp._state.basis, Rows(1.08 * x, y, noise + 0 * y)
+    assert basis.is_unfamiliar(rows) == is_unfamiliar
+    assert basis.is_unfamiliar(rows, basis.locate(rows.x)) == is_unfamiliar
+    assert basis.is_unfamiliar(Rows(3 * x, y, noise + 0 * y))
 
 
 @torch.no_grad()

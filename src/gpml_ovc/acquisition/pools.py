@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..models.state import State
-from ..ovc.linalg import chunk_size, inner
+from ..ovc.linalg import chunk_size
 from ..ovc.snapshot import detached
 
 
@@ -18,17 +18,17 @@ def expected_rise(intercepts: Tensor, slopes: Tensor) -> Tensor:
     2009). We walk from kink to kink, outward from z = 0, until the normal density is negligible.
     """
     total = slopes.new_zeros(len(slopes))
-    for b in (slopes, -slopes):
-        rows = torch.arange(len(b), device=b.device)
-        line = intercepts.argmax().expand(len(b), 1)
+    for sign in (1, -1):
+        b, rows = slopes, torch.arange(len(slopes), device=slopes.device)
+        line = intercepts.argmax().view(1, 1)  # the same for all rows, at first
         while len(rows):
-            steeper = (b - b.gather(1, line)).clamp_min_(0)
-            # A line overtakes ours at z = gap / steeper; the first to do so has the largest 1 / z.
+            own = b.gather(1, line.expand(len(b), 1))
+            # A line overtakes ours at |z| = gap / (its lead in slope); the first has the least.
             gap = (intercepts[line] - intercepts).clamp_min_(1e-150)
-            inverse, line = (steeper / gap).max(dim=1, keepdim=True)
-            z = inverse.squeeze(1).reciprocal().clamp_max(40)
+            inverse, line = (b - own if sign > 0 else own - b).div_(gap).max(dim=1, keepdim=True)
+            z = inverse.squeeze(1).abs().reciprocal().clamp_max(40)
             tail = (-z.square() / 2).exp() / math.sqrt(2 * math.pi) - z * torch.special.ndtr(-z)
-            total[rows] += steeper.gather(1, line).squeeze(1) * tail.clamp_min(0)
+            total[rows] += (b.gather(1, line) - own).abs().squeeze(1) * tail.clamp_min(0)
             going = (z < 8).nonzero().squeeze(1)
             rows, b, line = rows[going], b[going], line[going]
     return total
@@ -59,10 +59,10 @@ def expected_gains(state: State, pool: Tensor, others: Tensor, weight: float) ->
     if is_probit:
         scale = weight * (1 + prediction.variance()[:size]).rsqrt()
     for rows in torch.arange(size, device=pool.device).split(
-        max(chunk_size(pool) // len(features), 32)
+        max(chunk_size(pool) // (4 * len(features)), 32)
     ):
-        covariance = prior.kernel(features[rows], features) + inner(signs * factors[rows], factors)
-        slopes = covariance.mul_(scale[rows, None])
+        covariance = prior.kernel(features[rows], features)
+        slopes = covariance.addmm_(signs * factors[rows], factors.mT).mul_(scale[rows, None])
         gains.append(
             enumerated_rise(intercepts, slopes, odds[rows])
             if is_probit

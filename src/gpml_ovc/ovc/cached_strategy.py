@@ -100,7 +100,7 @@ class CachedStrategy(VariationalStrategy):
             return super().forward(x, inducing_points, *q, diag=diag, **kwargs)
         prior = self.model.forward(torch.cat([inducing_points, x], dim=-2), **kwargs)
         among, cross, own = kernel_blocks(prior.lazy_covariance_matrix, size)
-        lower = cholesky(add_diagonal(among.double(), self.jitter_val)).to(cross).contiguous()
+        lower = cholesky(add_diagonal(among.double(), self.jitter_val)).to(cross)
         if variational_inducing_covar is None:
             change = -eye_like(lower)
         else:

@@ -3,9 +3,10 @@
 Features are stored one row per point, so triangular solves act on rows.
 """
 
-import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -37,18 +38,19 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor:
     Jitter is relative to `scale` (by default the matrix's own diagonal), so that results do not
     depend on units, and goes only on the matrices of a batch that need it.
     """
-    factor, failed = torch.linalg.cholesky_ex(matrix)
+    # The transpose of an upper factor is stored by rows, which makes solves a fifth faster.
+    factor, failed = torch.linalg.cholesky_ex(matrix.mT, upper=True)
     if not failed.any():
-        return factor
+        return factor.mT
     scale = matrix.diagonal(dim1=-2, dim2=-1) if scale is None else scale
     limits = torch.finfo(matrix.dtype)
     unit = scale.detach().abs().mean(-1, keepdim=True).clamp_min(limits.tiny**0.5)
     jitter, level = torch.zeros_like(unit), 10 * limits.eps
     while level < 0.1:
         jitter = torch.where(failed.unsqueeze(-1) > 0, level * unit, jitter)
-        factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter))
+        factor, failed = torch.linalg.cholesky_ex(add_diagonal(matrix, jitter).mT, upper=True)
         if not failed.any():
-            return factor
+            return factor.mT
         level *= 10
     found = "is not positive definite" if matrix.isfinite().all() else "holds NaN or infinity"
     raise NotPSDError(
@@ -86,35 +88,36 @@ def inner(left: Tensor, right: Tensor) -> Tensor:
 
 def gram(left: Tensor, right: Tensor) -> Tensor:
     """`leftᵀ @ right`, if that is symmetric. Large ones skip the blocks above the diagonal."""
-    if not (blocks := _blocks(left)) or left.shape != right.shape or _is_tracked(left, right):
+    size = left.shape[-1]
+    is_large = left.shape[-2] >= 128 and size >= 192 and left.numel() * size >= 2**24
+    if not (is_large and left.is_cpu and left.shape == right.shape) or _is_tracked(left, right):
         return left.mT @ right
-    result = left.new_empty(left.shape[-1], left.shape[-1])
-    for start, stop in blocks:
-        torch.mm(left[:, start:stop].mT, right[:, :stop], out=result[start:stop, :stop])
-        result[:start, start:stop] = result[start:stop, :start].mT
+    result = left.new_empty(*left.shape[:-2], size, size)
+    for start, stop in _blocks(size):
+        block = left[..., start:stop].mT @ right[..., :stop]
+        result[..., start:stop, :stop] = block
+        result[..., :start, start:stop] = block[..., :start].mT
     return result
 
 
 def triangular_inner(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
-    """`rows @ lowerᵀ`, or `rows @ lower`. Large ones skip the blocks of zeros."""
-    if not (blocks := _blocks(flat := rows.flatten(0, -2))):
+    """`rows @ lowerᵀ`, or else `rows @ lower`. Large ones skip the blocks of zeros."""
+    if len(lower) < 512 or not rows.is_cpu:
         return rows @ (lower if transposed else lower.mT)
+    flat = rows.flatten(0, -2)
     parts = [
         flat[:, start:] @ lower[start:, start:stop]
         if transposed
         else flat[:, :stop] @ lower[start:stop, :stop].mT
-        for start, stop in blocks
+        for start, stop in _blocks(len(lower))
     ]
     return torch.cat(parts, dim=-1).view(rows.shape)
 
 
-def _blocks(rows: Tensor) -> list[tuple[int, int]]:
-    """Ranges of the columns, if a CPU gains from taking the product a range at a time."""
-    count, size = rows.shape[-2:]
-    if rows.dim() > 2 or not rows.is_cpu or size < 200 or (count + 32) * size**2 < 2**24:
-        return []
-    step = 16 * math.ceil(size / (64 if size < 1024 else 128))
-    return [(start, min(start + step, size)) for start in range(0, size, step)]
+def _blocks(size: int) -> Iterator[tuple[int, int]]:
+    """Nearly equal ranges. They serve a CPU; a GPU would rather take one launch."""
+    count = min(size // 64, 4) if size < 1024 else 8
+    return pairwise([*(8 * (size * i // (8 * count)) for i in range(count)), size])
 
 
 def _is_tracked(*tensors: Tensor) -> bool:

@@ -18,7 +18,7 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from .linalg import add_diagonal, cholesky, dot
+from .linalg import add_diagonal, cholesky, dot, inner
 from .process import Prediction
 
 Normal = TypeVar("Normal", bound=MultivariateNormal)
@@ -96,8 +96,13 @@ class PredictiveNormal(MultivariateNormal):
         # Fantasies share one factor, and a batch of candidates usually shares its draws.
         shape = (*base_samples.shape[: base_samples.dim() - self.loc.dim()], *self.loc.shape)
         z = base_samples[tuple(slice(None if step else 1) for step in base_samples.stride()[:-1])]
-        lower = cholesky(self._dense).to(self.loc.dtype)
-        return (self.loc + dot(lower, z.to(lower))).expand(shape).contiguous()
+        lower, z = cholesky(self._dense).to(self.loc.dtype), z.to(self.loc)
+        if z.dim() >= lower.dim() - 1 > 1 and z.shape[1 - lower.dim() : -1].numel() == 1:
+            spread = inner(z, lower.flatten(0, -2))  # one product, already in the result's layout
+            spread = spread.view(*z.shape[: 1 - lower.dim()], *lower.shape[:-1])
+        else:
+            spread = dot(lower, z)
+        return (self.loc + spread).expand(shape).contiguous()
 
     @cached_property
     def _dense(self) -> Tensor:

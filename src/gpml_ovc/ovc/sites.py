@@ -21,7 +21,7 @@ from .linalg import (
     cholesky,
     dot,
     gram,
-    lower_root,
+    inner,
     squared_norms,
     unwhiten_dual,
     whiten,
@@ -63,7 +63,7 @@ class Belief(NamedTuple):
         level, features, unexplained = cls.of_prior(located)
         root = features @ summary.moments.root
         if root.shape[-2] < root.shape[-1]:  # a square root makes each step O(n³), not O(M³)
-            root = lower_root(root)
+            root = cholesky(add_diagonal(inner(root, root), JITTER * squared_norms(root)))
         return cls(level + dot(features, summary.moments.mean), root, unexplained)
 
     @classmethod

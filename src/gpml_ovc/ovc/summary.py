@@ -45,7 +45,7 @@ class Basis:
     def at(cls, prior: Prior, inputs: Tensor, jitter: float = JITTER) -> "Basis":
         points = prior.embed(inputs)
         covariance = prior.inducing_covariance(points.features, jitter)
-        return cls(prior, inputs, points, cholesky(covariance).contiguous())  # faster to solve with
+        return cls(prior, inputs, points, cholesky(covariance))
 
     def __len__(self) -> int:
         return self.inputs.shape[-2]
