@@ -104,6 +104,14 @@ def update(s, rows):
     return ours, s.exact and rows <= 1000 and peer, each_output(s, lambda: s.bare.absorb(x))
 
 
+def update_and_predict(s, rows):
+    """`update` leaves a little of its work to the next prediction."""
+    (batches, calls), gp, x = stream_of(s, rows), deepcopy(s.ours), s.inputs(rows)
+    ours = lambda: marginals(gp.update(*next(batches)), x[:1])  # noqa: E731
+    ours.calls, floor = calls, lambda: (s.bare.absorb(x), s.bare.marginals(x[:1]))
+    return ours, condition(s, rows)[1], each_output(s, floor)
+
+
 def small_stream(s, rows):
     """From 20 rows, predict and then absorb one row at a time."""
     small, (x, y) = Setup(s.device, size=20), Setup(s.device).data(20 + rows)
@@ -255,6 +263,7 @@ PLAN = [
     (sample, [4, 200], SHAPES + OUTPUTS),
     (condition, [4, 1000], ALL),
     (update, [100, 1, 1000, 100_000], [change for change in ALL if change.get("size") != 20]),
+    (update_and_predict, [100], OUTPUTS[:2]),
     (small_stream, [20], []),
     (update, [1], [{"size": 16}, {"size": 2048}, *OTHERS]),
     (knowledge_gradient, [0], ALL),

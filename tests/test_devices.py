@@ -61,6 +61,7 @@ def test_an_evaluation_costs_the_same_few_waits_and_launches_at_any_size(name, i
 def test_conditioning_waits_a_fixed_number_of_times():
     def waits(size, restarts, q):
         gp, x = online_gp(*data(300), inducing_points=size), rand(restarts, q, 2)
+        gp.posterior(x[0, :1])
         return count_waits(lambda: gp.condition_on_observations(x, x[..., :1]))
 
     assert waits(8, 2, 2) == waits(128, 50, 9) <= 7
@@ -76,7 +77,16 @@ def test_an_update_waits_a_bounded_number_of_times(interface, rows, most, size):
         else UserGP(rand(size, 2)).eval().variational_strategy.update(*data(300))
     )
     x, y = data(rows)
+    with torch.no_grad():
+        (model.posterior if interface == "model" else model)(x[:1])
     assert count_waits(lambda: model.update(x + 1, y)) <= most  # far enough to move points
+
+
+@pytest.mark.parametrize(("count", "extra"), [(3, 1), (300, 3)])
+def test_the_first_query_after_a_change_waits_a_little_more(count, extra):
+    gp, x = online_gp(*data(300), inducing_points=32), rand(count, 2)
+    first, second = (count_waits(lambda: gp.posterior(x).variance) for _ in range(2))
+    assert first == second + extra
 
 
 def test_a_decision_adds_few_waits_to_those_of_its_evaluations():

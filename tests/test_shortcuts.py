@@ -8,11 +8,13 @@ import pytest
 import torch
 from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
+from linear_operator.utils.errors import NotPSDError
 from torch.testing import assert_close
 
 from gpml_ovc import LevelSetLookahead, OnlineVariationalGP, qOnlineIntegratedVariance
 from gpml_ovc.models.optimiser import Coordinate, minimise
 from gpml_ovc.ovc import linalg
+from gpml_ovc.ovc.process import Process
 from gpml_ovc.ovc.rows import Rows
 
 from . import reference
@@ -96,6 +98,33 @@ def test_a_gap_that_the_noise_dwarfs_calls_for_no_election(noise, is_unfamiliar)
     assert basis.is_unfamiliar(rows) == is_unfamiliar
     assert basis.is_unfamiliar(rows, basis.locate(rows.x)) == is_unfamiliar
     assert basis.is_unfamiliar(Rows(3 * x, y, noise + 0 * y))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_newest_rows_are_exact_after_updates_that_nobody_read_between(mode):
+    gp, test = online_gp(*data(300), inducing_points=16), rand(5, 2).requires_grad_()
+    for _ in range(3):
+        x, y = data(100)
+        gp.update(x, y)
+    with mode():
+        gp.posterior(rand(2, 2))
+    summary = Process.of(gp._state.stream.summary).at(
+        gp._state.prior.embed(torch.cat([x[-32:], test]))
+    )
+    expected = reference.condition(summary.mean(), summary.covariance(), y[-32:], NOISE)
+    actual = moments(gp.posterior(test))
+    assert_moments(actual, expected)
+    assert_close(*(torch.autograd.grad(m.sum() + c.sum(), test) for m, c in (actual, expected)))
+
+
+@pytest.mark.parametrize("kernel", [gpytorch.kernels.RBFKernel, gpytorch.kernels.MaternKernel])
+def test_an_input_that_overflows_the_kernel_fails_its_update_and_no_later_call(kernel):
+    gp, test = OnlineVariationalGP(*data(300, 9), None, None, kernel(), None, 16), rand(5, 9)
+    before, (x, y) = moments(gp.posterior(test)), data(100, 9)
+    x[-1] = 1e170
+    with pytest.raises(NotPSDError, match="NaN or infinity"):
+        gp.update(x, y)
+    assert_moments(gp.posterior(test), before, 0)
 
 
 @torch.no_grad()

@@ -148,6 +148,20 @@ class Process:
         return reduce(torch.add, terms)
 
 
+class DeferredProcess(Process):
+    """A summary given exact rows, conditioned on first use. Updates in a row never use it."""
+
+    def __init__(self, summary: Summary, rows: Rows, located: Located) -> None:
+        vars(self).update(prior=summary.basis.prior, _parts=(summary, rows, located))
+
+    @cached_property
+    @detached
+    def stages(self) -> tuple[Stage | MergedStage, ...]:
+        summary, rows, located = vars(self)["_parts"]
+        process = Process.of(summary)
+        return process.condition(rows, process.at_located(located)).stages
+
+
 class Prediction:
     """A process at n points. The mean costs O(n M); the O(n M²) factors wait until needed."""
 

@@ -34,7 +34,7 @@ from .summary import Summary
 class OVCVariationalStrategy(CachedStrategy):
     """A drop-in for `VariationalStrategy` whose model can absorb data without retraining.
 
-    Training is unchanged, and so are checkpoints. Afterwards `model.get_fantasy_model` conditions
+    Training and checkpoints give the same results. Then `model.get_fantasy_model` conditions
     exactly and returns a new model, while `update` works in place at bounded cost.
 
     Args:
@@ -144,7 +144,7 @@ class OVCVariationalStrategy(CachedStrategy):
         """
         with evaluating(self.model):
             before, policy = self._stream()
-            is_batch = before.process.stages[0].weights.dim() > 1
+            is_batch = bool(before.summary.batch_shape)
             rows, observer = self._read(inputs, targets, likelihood, noise, row_arguments, is_batch)
             self._require_own_batch(rows, "update")
             if len(rows):
@@ -179,7 +179,7 @@ class OVCVariationalStrategy(CachedStrategy):
         """Become the fantasy of the strategy that we were copied from, reusing its factors."""
         prior = self._prior()
         summary = replace(cache.summary, basis=replace(cache.summary.basis, prior=prior))
-        process = replace(cache.process, prior=prior).condition(rows)
+        process = Process(prior, cache.process.stages).condition(rows)
         self._exact_rows = (*inherited, rows) if len(rows) else inherited
         self._cache = Cache(
             Snapshot(self.model, cache.snapshot.values), summary, process, cache.blank, True
@@ -195,7 +195,7 @@ class OVCVariationalStrategy(CachedStrategy):
         recent = Rows.empty(self.inducing_points)
         for rows in self._exact_rows:
             self._require_own_batch(rows, "Updating or training a fantasy model")
-        if cache.process.stages[0].weights.dim() == 1:
+        if not cache.summary.batch_shape:
             recent = sum((rows.detach() for rows in self._exact_rows), recent)
             process = cache.process
             if len(self._exact_rows) > 1:
@@ -207,7 +207,7 @@ class OVCVariationalStrategy(CachedStrategy):
 
     def _require_own_batch(self, rows: Rows, action: str) -> None:
         if rows.batch_shape:
-            own = self._current().process.stages[0].weights.shape[:-1]
+            own = self._current().summary.batch_shape
             if torch.broadcast_shapes(own, rows.batch_shape) != own:
                 require_unbatched(rows, action)
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from . import algebra, sites
 from .arrays import as_column, reject
+from .kernels import is_smooth_stationary
 from .linalg import squared_norms, whiten
 from .observer import Observer
 from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weights
 from .prior import Points, floored, floored_for_summary
-from .process import Process
+from .process import DeferredProcess, Process
 from .rows import Rows
 from .summary import Located, Summary
 
@@ -151,9 +152,13 @@ class Stream:
         held = sites.against_summary(observer, summary, held, located)
         due, recent = held[:count], held[count:]
         summary = summary.absorb(due, located and located[:count])
-        process = Process.of(summary)
-        prediction = None if located is None else process.at_located(located[count:])
-        return Stream(summary, recent, False, process.condition(recent, prediction)), due
+        if located is None:
+            return Stream.of(summary, recent, blank=False), due
+        located = located[torch.arange(count, len(held), device=held.x.device)]  # not a view
+        process = DeferredProcess(summary, recent, located)
+        if not is_smooth_stationary(process.prior.kernel) or located.points.features.norm() > 1e50:
+            process.stages  # noqa: B018  (it could fail, and must do so before anything is kept)
+        return Stream(summary, recent, False, process), due
 
     def faded(self, factor: float) -> "Stream":
         """The stream with the weight of all its rows multiplied by `factor`."""

@@ -26,7 +26,7 @@ class Located:
     variance: Tensor  # k(x, x)
     unexplained: Tensor  # k(x, x) - φᵀφ
 
-    def __getitem__(self, index: slice) -> "Located":
+    def __getitem__(self, index: slice | Tensor) -> "Located":
         """Some of the rows, which must be unbatched."""
         points, *tensors = vars(self).values()
         return Located(Points(*(t[index] for t in points)), *(t[index] for t in tensors))
@@ -129,6 +129,11 @@ class Summary:
         else:
             basis = Basis.at(prior, inputs)
         return cls(basis, algebra.prior_moments(basis.lower))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        own, points = self.moments.mean.shape[:-1], self.basis.lower.shape[:-2]
+        return torch.broadcast_shapes(own, points) if points else own
 
     def values(self) -> Tensor:
         """The posterior mean at the inducing points, μ(Z) + L m."""
