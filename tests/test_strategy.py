@@ -14,6 +14,8 @@ from gpytorch import variational
 from gpytorch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
+from gpml_ovc.ovc.training import Marginals
+
 from . import reference
 from .cases import NOISE, UserGP, assert_moments, data, moments, natural_step, rand, randn, train
 
@@ -102,6 +104,16 @@ def test_training_gradients_equal_the_stock_ones(kind, z_batch, q_batch, x_batch
         return f.mean, f.variance, *gradients
 
     assert_close(results(), results(strategy=variational.VariationalStrategy))
+
+
+def test_training_has_second_derivatives():
+    def marginals(cross, lower, mean, change):
+        return Marginals.apply(cross, lower.tril(), mean, change + change.mT)
+
+    tensors = randn(6, 3), rand(3, 3) + 1, randn(3), randn(3, 3)
+    assert torch.autograd.gradgradcheck(marginals, [t.requires_grad_() for t in tensors])
+    model = trained().train()
+    assert torch.autograd.gradgradcheck(lambda x: model(x).variance, rand(9, 2).requires_grad_())
 
 
 @pytest.mark.parametrize("kind", MODELS)

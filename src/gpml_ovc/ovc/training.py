@@ -6,7 +6,6 @@ import torch
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator.operators import LinearOperator
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .forward_prior import is_one_kernel_call
 from .kernels import as_function, is_smooth_stationary
@@ -38,13 +37,14 @@ class Marginals(torch.autograd.Function):
         ctx: Any, cross: Tensor, lower: Tensor, mean: Tensor, change: Tensor
     ) -> tuple[Tensor, Tensor]:
         features = whiten(cross, lower)
-        ctx.save_for_backward(lower, mean, change, features)
+        ctx.save_for_backward(cross, lower, mean, change, features)
         return dot(features, mean), (features @ change).mul_(features).sum(-1)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        lower, mean, change, features = ctx.saved_tensors
+        cross, lower, mean, change, features = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative is wanted: redo what it depends on
+            features = whiten(cross, lower)
         by_shift, by_variance = (gradient.unsqueeze(-1) for gradient in gradients)
         weighted = features * by_variance
         by_mean, by_change = by_shift.mT @ features, gram(weighted, features)
