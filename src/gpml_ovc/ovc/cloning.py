@@ -1,11 +1,13 @@
-"""Copying modules several times faster than `copy.deepcopy`, with the same result.
+"""Copying and moving modules several times faster than torch does, with the same result.
 
 Most of deepcopy's time on a module goes to its dozen empty tables of hooks and to the storage of
 tiny tensors. Whatever is not plainly a module, a table or a tensor is still left to deepcopy.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from copy import deepcopy
+from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -19,12 +21,17 @@ T = TypeVar("T")
 _ATOMS = frozenset(
     {type(None), bool, int, float, str, torch.Size, FunctionType, BuiltinFunctionType}
 )
+_TABLES = frozenset(k for k, v in vars(gpytorch.Module()).items() if isinstance(v, dict | set))
 _PLAIN_REDUCERS = (object.__reduce__, object.__reduce_ex__)
+_PLAIN_MOVERS = (nn.Module._apply, gpytorch.constraints.Interval._apply)
 
 
-def clone(value: T) -> T:
-    """A deep copy. Parts that the original shares are shared in the copy too."""
-    return _clone(value, {})
+def clone(value: T, stand_ins: Iterable[tuple[object, object]] = ()) -> T:
+    """A deep copy. Parts that the original shares are shared in the copy too.
+
+    Each of the `stand_ins` is a part, and what the copy is to hold in its place.
+    """
+    return _clone(value, {id(part): stand_in for part, stand_in in stand_ins})
 
 
 def _clone(value: Any, memo: dict[int, Any]) -> Any:
@@ -38,26 +45,69 @@ def _clone(value: Any, memo: dict[int, Any]) -> Any:
         for key, entry in value.items():
             table[key if type(key) in _ATOMS else deepcopy(key, memo)] = _clone(entry, memo)
         return table
-    if kind is set and not value:
-        return set()
     if kind is Tensor and not (value.requires_grad or vars(value)):
         return memo.setdefault(id(value), value.clone())
+    if kind is nn.Parameter:
+        return value.__deepcopy__(memo)
+    if kind is list:
+        entries = memo[id(value)] = []
+        entries += [_clone(entry, memo) for entry in value]
+        return entries
+    if kind is tuple:
+        return memo.setdefault(id(value), tuple([_clone(entry, memo) for entry in value]))
     if kind is MethodType:
         return MethodType(value.__func__, _clone(value.__self__, memo))
-    if kind is _WrappedHook or (isinstance(value, nn.Module) and _copies_plainly(kind)):
+    if kind is _WrappedHook or _copies_plainly(kind):
         module = memo[id(value)] = object.__new__(kind)
         state = value.__getstate__()
         memo.setdefault(id(memo), []).append(state)  # as deepcopy does, so that no id is reused
-        module.__setstate__({name: _clone(entry, memo) for name, entry in state.items()})
+        contents = state.copy()
+        for name, entry in state.items():
+            if name in _TABLES and not entry:
+                contents[name] = type(entry)()
+            elif type(entry) not in _ATOMS:
+                contents[name] = _clone(entry, memo)
+        module.__setstate__(contents)
         return module
     return deepcopy(value, memo)
 
 
-def _copies_plainly(kind: type) -> bool:
-    """Whether it leaves copying and pickling to torch or GPyTorch."""
+@lru_cache(maxsize=256)
+def _copies_plainly(kind: Any) -> bool:
+    """Whether it is a module that leaves copying and pickling to torch or GPyTorch."""
     owners = (nn.Module, gpytorch.kernels.Kernel)
     return (
-        not hasattr(kind, "__deepcopy__")
+        issubclass(kind, nn.Module)
+        and not hasattr(kind, "__deepcopy__")
         and (kind.__reduce__, kind.__reduce_ex__) == _PLAIN_REDUCERS
         and any(kind.__getstate__ is owner.__getstate__ for owner in owners)
     )
+
+
+def submodules(root: nn.Module) -> list[nn.Module]:
+    """`root.modules()`, in another order and with any repeats."""
+    modules = [root]
+    for module in modules:
+        if module._modules:
+            modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def is_at(root: nn.Module, dtype: torch.dtype, device: torch.device | None = None) -> bool:
+    """Whether `root.to(device, dtype)` is sure to change nothing."""
+    dtypes = (dtype, torch.bool, torch.long)
+    for module in submodules(root):
+        if type(module)._apply not in _PLAIN_MOVERS or type(module).to is not nn.Module.to:
+            return False
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None and not (
+                tensor.dtype in dtypes and device in (None, tensor.device)
+            ):
+                return False
+    return True
+
+
+def move(module: nn.Module, like: Tensor) -> None:
+    """`module.to(like)`, which is slow even when it has nothing to do."""
+    if not is_at(module, like.dtype, like.device):
+        module.to(like)

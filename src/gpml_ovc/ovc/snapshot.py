@@ -25,7 +25,7 @@ class Snapshot:
             (vars(owner), name, value)
             for owner in self.modules
             for name, value in vars(owner).items()
-            if not name.startswith(("_", "train"))
+            if name[0] != "_" and not name.startswith("train")
         ]
         self.numbers = [entry for entry in attributes if isinstance(entry[2], int | float | str)]
         self.loose = [entry for entry in attributes if isinstance(entry[2], Tensor)]
