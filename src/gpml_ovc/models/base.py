@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..ovc.cloning import clone
+from ..ovc.cloning import clone, move
 from ..ovc.snapshot import Snapshot, are_equal, detached
 from . import storage
 from .defaults import default_likelihood
@@ -30,6 +30,7 @@ class StatefulModule(nn.Module):
     _state: State
     _settings: Settings
     _snapshot: Snapshot | None  # None until someone asks for the submodules; see `_thaw`
+    _trainable: list[bool]  # until then, whether each parameter is
     _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
     _like: Tensor  # 0 x d; carries the model's width, dtype and device
     _lock: "threading.RLock"
@@ -37,15 +38,11 @@ class StatefulModule(nn.Module):
     _target: str | None = None  # its column's name, if it is one output of a data frame
     _rows_given: int  # to the constructor; 0 once saved data have replaced them
 
-    def _set_modules(self, modules: Mapping[str, nn.Module], given: list[nn.Module]) -> None:
-        """Take the `given` modules as they are, and copies of the others."""
+    def _leave_frozen(self, modules: Modules) -> None:
+        """Start with no submodules but a working copy, from which `_thaw` can make them."""
         self._snapshot, self.training = None, False
-        if given or self._modules:
-            for name, module in modules.items():
-                self.add_module(name, module if module in given else clone(module).to(self._like))
-            self.eval()
-        else:  # nobody holds one, so nobody can edit one
-            del vars(self)["_modules"]
+        self._trainable = [parameter.requires_grad for parameter in modules.parameters()]
+        del vars(self)["_modules"]
 
     def _current(self) -> State:
         """The state under the hyperparameters as they are now."""
@@ -100,8 +97,7 @@ class StatefulModule(nn.Module):
 
     def _adopt(self, modules: Modules, rebuild: Callable[[ModulePrior], State]) -> None:
         """Take the hyperparameters of a working copy, which becomes the frozen one."""
-        if self._like.dtype != torch.float64:  # round them as the originals will be
-            modules.to(self._like).double()
+        modules.round_as(self._like)
         state = rebuild(ModulePrior(modules.requires_grad_(False), self._like, self._settings))
         if "_modules" not in vars(self):
             self._state = state
@@ -134,14 +130,21 @@ class StatefulModule(nn.Module):
         return super().__getattr__(name)
 
     @detached
-    def _thaw(self) -> None:
-        """Give the model submodules of its own, copied from the frozen ones."""
+    def _thaw(self, **given: nn.Module) -> None:
+        """Give the model submodules of its own with the frozen values: the `given`, or copies."""
         with _THAWING:
             if "_modules" in vars(self):  # another thread was first
                 return
-            modules, flags = clone(self._state.prior.modules), vars(self).pop("_trainable", ())
-            for i, parameter in enumerate(modules.to(self._like).parameters()):
-                parameter.requires_grad_(flags[i] if flags else True)
+            frozen = self._state.prior.modules
+            pairs = [(getattr(frozen, name), module) for name, module in given.items()]
+            for source, module in pairs:
+                module.load_state_dict(source.state_dict())
+            modules = clone(frozen, pairs)
+            for name, module in modules.named_children():
+                if name not in given:
+                    move(module, self._like)
+            for parameter, flag in zip(modules.parameters(), self._trainable, strict=False):
+                parameter.requires_grad_(flag)
             vars(self)["_modules"] = modules._modules
             self._snapshot = Snapshot(self)
 

@@ -1,21 +1,24 @@
 """Turning the constructor's arguments into modules."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform, Standardize
 from botorch.utils.transforms import normalize_indices
 from botorch.utils.types import DEFAULT
+from gpytorch import kernels
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood, _OneDimensionalLikelihood
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor, nn
 
 from ..ovc.arrays import ArrayLike, as_inputs
+from ..ovc.cloning import move, submodules
 from ..ovc.observer import Observer
 from ..ovc.snapshot import detached
 from . import defaults
@@ -24,27 +27,53 @@ from .module_prior import Modules
 TOLERANCE = 0.01
 """The `Policy.tolerance` of an automatic size."""
 
+_COMBINATIONS = (kernels.ScaleKernel, kernels.AdditiveKernel, kernels.ProductKernel)
+
+
+@dataclass(frozen=True)
+class Private:
+    """A module, on the data's device, that was made for one model and that nobody else holds.
+
+    The constructor takes it without trying or copying it.
+    """
+
+    module: nn.Module
+
+
+class Arguments(NamedTuple):
+    """The constructor's modules, in the order in which a model holds them."""
+
+    input_transform: InputTransform | Private | None
+    outcome_transform: OutcomeTransform | None
+    mean_module: Mean | Private | None
+    covar_module: Kernel | Private | None
+    likelihood: Likelihood | Private | None
+
+    def held_by_user(self) -> dict[str, nn.Module]:
+        return {name: m for name, m in self._asdict().items() if isinstance(m, nn.Module)}
+
+    def left_out(self) -> tuple[str, ...]:
+        """The names of those that get a default, which is scaled to the data."""
+        modules = self._asdict().items()
+        return tuple(name for name, m in modules if m is None and not name.endswith("transform"))
+
 
 def build_modules(
-    x: Tensor,
-    has_noise: bool,
-    likelihood: Likelihood | None,
-    covar_module: Kernel | None,
-    mean_module: Mean | None,
-    outcome_transform: OutcomeTransform | None,
-    input_transform: InputTransform | None,
-    cat_dims: Sequence[int] | None,
-) -> dict[str, nn.Module]:
-    """The user's modules, moved to the dtype and device of `x`, and defaults for the rest.
+    given: Arguments, x: Tensor, has_noise: bool, cat_dims: Sequence[int] | None
+) -> Modules:
+    """A working copy of the given modules, with defaults for the rest.
 
-    The defaults may be shared between calls: copy them before use.
+    The user's own are moved to the dtype and device of `x`, and left in eval mode.
     """
-    for module in (likelihood, covar_module, mean_module, outcome_transform, input_transform):
-        if isinstance(module, nn.Module):
-            module.to(x)
+    held = given.held_by_user().values()
+    for module in held:
+        move(module, x)
+    input_transform, outcome_transform, mean_module, covar_module, likelihood = (
+        module.module if isinstance(module, Private) else module for module in given
+    )
 
     def default(make: Callable[..., Any], *arguments: Hashable) -> Any:
-        return _template(make, arguments, x.device, torch.get_default_dtype())
+        return template(make, arguments, x.device)
 
     if likelihood is None:
         make = defaults.default_likelihood
@@ -59,28 +88,52 @@ def build_modules(
     elif outcome_transform is not None and not defaults.has_units(likelihood):
         _refuse_on_labels(outcome_transform, likelihood, x)
 
-    features = x[:1] if len(x) else x.new_ones(1, x.shape[-1])
-    if input_transform is not None:
-        features = Modules({"copy": input_transform}).to(x).copy.preprocess_transform(features)
     if covar_module is None:
-        width = features.shape[-1]
+        width = _first_features(x, input_transform).shape[-1]
         columns = tuple(normalize_indices(list(cat_dims or []), width))
         covar_module = default(defaults.default_kernel, width, columns)
-    elif covar_module.batch_shape:
+    elif not isinstance(given.covar_module, Private):
+        _try_kernel(covar_module, _first_features(x, input_transform))
+    if mean_module is None:
+        mean_module = default(ConstantMean)
+    for module in held:
+        module.eval()
+    modules = Arguments(input_transform, outcome_transform, mean_module, covar_module, likelihood)
+    return Modules(
+        {name: module for name, module in modules._asdict().items() if module is not None},
+        [module.module for module in given if isinstance(module, Private)],
+    )
+
+
+def _first_features(x: Tensor, transform: InputTransform | None) -> Tensor:
+    """One row as the kernel will see it."""
+    row = x[:1] if len(x) else x.new_ones(1, x.shape[-1])
+    if transform is None:
+        return row
+    return Modules({"copy": transform}).to(x).copy.preprocess_transform(row)
+
+
+def _try_kernel(kernel: Kernel, features: Tensor) -> None:
+    """Let a kernel refuse the features. Some, such as `RFFKernel`, also build on first use."""
+    if kernel.batch_shape:
         raise ValueError(
-            f"Expected a kernel for one output, but its batch shape is "
-            f"{tuple(covar_module.batch_shape)}."
+            f"Expected a kernel for one output, but its batch shape is {tuple(kernel.batch_shape)}."
         )
-    else:  # some kernels, such as RFFKernel, build on first use
-        covar_module(features).to_dense()
-    modules = {
-        "input_transform": input_transform,
-        "outcome_transform": outcome_transform,
-        "mean_module": default(ConstantMean) if mean_module is None else mean_module,
-        "covar_module": covar_module,
-        "likelihood": likelihood,
-    }
-    return {name: module for name, module in modules.items() if module is not None}
+    parts = (part for part in submodules(kernel) if isinstance(part, Kernel))
+    if not all(_is_sure_to_work(part, features.shape[-1]) for part in parts):
+        kernel(features).to_dense()
+
+
+def _is_sure_to_work(kernel: Kernel, width: int) -> bool:
+    is_stock = type(kernel) in (*_COMBINATIONS, kernels.RBFKernel, kernels.MaternKernel)
+    return is_stock and kernel.active_dims is None and kernel.ard_num_dims in (None, width)
+
+
+def template(
+    make: Callable[..., nn.Module], arguments: tuple[Hashable, ...], device: torch.device
+) -> Any:
+    """`make(*arguments)` in float64, built once: copy it before use, in a fraction of the time."""
+    return _template(make, arguments, device, torch.get_default_dtype())
 
 
 @lru_cache(maxsize=64)
@@ -88,7 +141,6 @@ def build_modules(
 def _template(
     make: Callable[..., nn.Module], arguments: tuple[Hashable, ...], device: torch.device, _: object
 ) -> nn.Module:
-    """A default module, built once per default dtype: a copy takes a third of the time."""
     return make(*arguments).to(device, torch.float64).eval()
 
 

@@ -25,11 +25,13 @@ from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
 from ..likelihoods import PairwiseLikelihood
+from ..ovc.arrays import is_finite
+from ..ovc.cloning import submodules
 from ..ovc.linalg import spread_of
 from ..ovc.observer import Observer
 from ..ovc.pivoting import even_sample
 from ..ovc.rows import Rows
-from .module_prior import Modules, split_outcome_transform
+from .module_prior import FixedTransform, Modules, split_outcome_transform
 
 LEAST_NOISE = 1e-6
 """The least noise variance that the default likelihood learns, relative to that of the targets."""
@@ -72,6 +74,18 @@ class Getter:
 
     def __call__(self, module: nn.Module) -> Tensor:
         return self.get(module)
+
+    def __deepcopy__(self, _: object) -> "Getter":
+        return self
+
+
+def set_hyperparameter(module: Module, attribute: str, value: Tensor) -> None:
+    """`setattr`, in a third of the time."""
+    raw = getattr(module, f"raw_{attribute}_constraint").inverse_transform(value)
+    if is_finite(raw):
+        getattr(module, f"raw_{attribute}").data.copy_(raw)
+    else:  # it may be out of bounds
+        setattr(module, attribute, value)
 
 
 class AdaptiveMatern(MaternKernel):
@@ -122,10 +136,11 @@ def input_ranges(features: Tensor, kernel: Kernel) -> Tensor:
     return ranges if kernel.active_dims is None else ranges[kernel.active_dims]
 
 
-def train_transform(transform: nn.Module, *data: Tensor) -> None:
-    """Let a transform learn its statistics from the data, and freeze them."""
-    transform.train()(*data)
+def train_transform(transform: nn.Module, data: Tensor) -> Any:
+    """Let a transform learn its statistics from the data, and freeze them. Returns its output."""
+    output = transform.train()(data)
     transform.eval()
+    return output
 
 
 def has_units(likelihood: Likelihood) -> bool:
@@ -165,6 +180,18 @@ def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tenso
     return centre.sinh(), excess.nan_to_num(1.0).clamp(1, 1 + centre.sinh().square().item())
 
 
+def _data_scaled_priors(modules: Modules) -> list[tuple[str, Module, DataScaledPrior]]:
+    """Each with its owner, and the name of the model's module that holds that."""
+    return [
+        (name, owner, prior)
+        for name, module in modules.named_children()
+        for owner in submodules(module)
+        if isinstance(owner, Module) and not isinstance(owner, CategoricalKernel)
+        for prior, *_ in owner._priors.values()
+        if isinstance(prior, DataScaledPrior)
+    ]
+
+
 def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] = ()) -> None:
     """Fit the transforms and the default hyperpriors to the scale of the data.
 
@@ -175,14 +202,13 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
         restart: Modules whose default hyperparameters go to the modes of their priors.
     """
     x, y = rows.unpaired(width).x, rows.y if rows.labels is None else rows.labels[:, 0]
-    y = y[~y.isnan()]
-    if hasattr(modules, "input_transform"):
-        train_transform(modules.input_transform, x)
-        x = modules.input_transform.preprocess_transform(x)
+    y = y if is_finite(y) else y[~y.isnan()]
+    transform = getattr(modules, "input_transform", None)
+    if transform is not None and not isinstance(transform, FixedTransform):
+        train_transform(transform, x)
     _, standardize = split_outcome_transform(modules)
     if standardize is not None:
-        train_transform(standardize, y.unsqueeze(-1))
-        y = standardize(y.unsqueeze(-1))[0].squeeze(-1)
+        y = train_transform(standardize, y.unsqueeze(-1))[0].squeeze(-1)
     level, variance = y.mean(), spread_of(y).square()
     if standardize is not None and y.std(0, correction=0) == 0:
         variance = torch.ones_like(variance)
@@ -191,20 +217,20 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
     elif rows.labels is not None and standardize is None and not has_units(modules.likelihood):
         level, variance = latent_level_and_variance(Observer(modules.likelihood), rows.labels)
 
-    for name, module, prior, *_ in modules.named_priors():
-        if not isinstance(prior, DataScaledPrior) or isinstance(module, CategoricalKernel):
-            continue
-        unit = input_ranges(x, module) if prior.attribute == "lengthscale" else variance
+    for name, module, prior in _data_scaled_priors(modules):
+        unit = variance
+        if prior.attribute == "lengthscale":
+            unit = input_ranges(
+                x if transform is None else transform.preprocess_transform(x), module
+            )
         prior.loc.copy_((prior.unit_mode * unit).log())
         if prior.attribute == "outputscale" and isinstance(modules.likelihood, PairwiseLikelihood):
             prior.scale.fill_(3.0)  # a count of wins says nothing of how decisive they were
-        value = (
-            prior.loc.exp() if name.split(".")[0] in restart else getattr(module, prior.attribute)
-        )
+        value = prior.loc.exp() if name in restart else getattr(module, prior.attribute)
         if prior.attribute == "noise":
             module.raw_noise_constraint.lower_bound.copy_(LEAST_NOISE * unit)
             value = value.clamp_min(1.001 * LEAST_NOISE * unit)
         if getattr(module, f"raw_{prior.attribute}").requires_grad:
-            setattr(module, prior.attribute, value)
+            set_hyperparameter(module, prior.attribute, value)
     if "mean_module" in restart:
         modules.mean_module.constant = level

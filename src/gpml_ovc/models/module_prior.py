@@ -1,7 +1,7 @@
 """The prior that a BoTorch-style model's modules define, in the units of its targets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import gpytorch
 import torch
@@ -14,7 +14,7 @@ from linear_operator.operators import KernelLinearOperator, LinearOperator
 from torch import Tensor, nn
 
 from ..likelihoods import PairwiseLikelihood
-from ..ovc.cloning import clone
+from ..ovc.cloning import clone, is_at, submodules
 from ..ovc.kernels import Differences, as_function
 from ..ovc.observer import Observer
 from ..ovc.prior import Points, Prior
@@ -25,13 +25,23 @@ from .settings import Settings
 class Modules(gpytorch.Module):
     """A private float64 copy of a model's mean, kernel, likelihood and transforms."""
 
-    def __init__(self, modules: Mapping[str, nn.Module | None]) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module | None], private: Iterable[nn.Module] = ()
+    ) -> None:
+        """Those that are `private` already are taken as they are."""
         super().__init__()
-        for name, module in clone(dict(modules)).items():
-            self.add_module(name, module)
-        self.double().training = False
-        if any(module.training for module in self.modules()):
-            self.eval()
+        self.training = False
+        self._modules.update(clone(dict(modules), ((module, module) for module in private)))
+        for module in self.children():
+            if not is_at(module, torch.float64):
+                module.double()
+            if any(part.training for part in submodules(module)):
+                module.eval()
+
+    def round_as(self, like: Tensor) -> None:
+        """Give the values that a move to the dtype of `like` would leave."""
+        if like.dtype != torch.float64:
+            self._apply(lambda t: t.to(like).double() if t.is_floating_point() else t)
 
     def signature(self) -> list[str]:
         """What the modules are, in the ways that their tensors do not show."""
@@ -42,6 +52,12 @@ class Modules(gpytorch.Module):
             for name, module in self.named_modules()
             if isinstance(module, kinds)
         )
+
+
+class FixedTransform(InputTransform):
+    """An input transform that learns nothing from data, and so need not be shown any."""
+
+    transform_on_train = transform_on_eval = transform_on_fantasize = True
 
 
 def split_outcome_transform(
@@ -61,26 +77,45 @@ def split_outcome_transform(
     return steps, None
 
 
-class ModulePrior(Prior):
-    """Hyperparameters are read once: build another after they change.
+class Targets:
+    """How a model's likelihood and outcome transform read its targets.
 
     Attributes:
         warps: The outcome transforms other than a final `Standardize`.
         offset: That `Standardize`'s mean.
         scale: Its standard deviation.
-        learnt_noise: The noise of a row that came without one, or NaN if the likelihood has none.
         observer: The likelihood, if it is not Gaussian.
-        has_labels: Whether observations are yes or no, under a probit link.
     """
 
     def __init__(self, modules: Modules, like: Tensor, settings: Settings) -> None:
         """`like` is a `... x d` tensor on the model's device."""
+        self.warps, standardize = split_outcome_transform(modules)
+        if standardize is None:
+            self.offset = like.new_zeros((), dtype=torch.float64)
+            self.scale = torch.ones_like(self.offset)
+        else:
+            self.offset, self.scale = standardize.means.squeeze(), standardize.stdvs.squeeze()
+        likelihood = modules.likelihood
+        self.needs_noise = isinstance(likelihood, FixedNoiseGaussianLikelihood)
+        self.is_pairwise = isinstance(likelihood, PairwiseLikelihood)
+        self.observer = None
+        if not (self.needs_noise or isinstance(likelihood, GaussianLikelihood)):
+            units = () if standardize is None else (self.offset, self.scale)
+            self.observer = Observer(likelihood, settings.site_method, *units)
+
+
+class ModulePrior(Targets, Prior):
+    """Hyperparameters are read once: build another after they change.
+
+    Attributes:
+        learnt_noise: The noise of a row that came without one, or NaN if the likelihood has none.
+        has_labels: Whether observations are yes or no, under a probit link.
+    """
+
+    def __init__(self, modules: Modules, like: Tensor, settings: Settings) -> None:
+        super().__init__(modules, like, settings)
         self.modules, self.width = modules, like.shape[-1]
         self.input_transform = getattr(modules, "input_transform", None)
-        self.warps, standardize = split_outcome_transform(modules)
-        one = like.new_ones((), dtype=torch.float64)
-        self.offset = 0 * one if standardize is None else standardize.means.squeeze()
-        self.scale = one if standardize is None else standardize.stdvs.squeeze()
         self.noise_unit = self.scale.square()
         self.nugget = settings.nugget * self.noise_unit if settings.nugget else 0.0
         self.kernel = as_function(modules.covar_module, torch.float64, self.noise_unit)
@@ -89,23 +124,14 @@ class ModulePrior(Prior):
         is_constant = type(mean) is gpytorch.means.ConstantMean
         self._constant = self.offset + self.scale * mean.constant if is_constant else None
 
-        self.needs_noise = isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        self.is_pairwise = isinstance(likelihood, PairwiseLikelihood)
-        self.observer, learnt, added = None, torch.nan, 0.0
-        if self.needs_noise:
-            added = likelihood.second_noise
-        elif isinstance(likelihood, GaussianLikelihood):
-            learnt = likelihood.noise
-        else:
-            units = () if standardize is None else (self.offset, self.scale)
-            self.observer = Observer(likelihood, settings.site_method, *units)
+        learnt = likelihood.noise if self.observer is None and not self.needs_noise else torch.nan
+        added = likelihood.second_noise if self.needs_noise else 0.0
         self.has_labels = self.observer is not None and self.observer.is_probit
         self.learnt_noise = (learnt * self.noise_unit).squeeze()
         self._added_noise = (added * self.noise_unit).squeeze()
         if self.is_pairwise:
-            self.kernel = Differences(
-                self.kernel, self.embed(one.expand(1, self.width)).features.shape[-1]
-            )
+            point = self.embed(self.scale.new_ones(1, self.width))
+            self.kernel = Differences(self.kernel, point.features.shape[-1])
 
     def embed(self, x: Tensor) -> Points:
         if x.shape[-1] > self.width:  # a comparison stands for (f(a) - f(b)) / √2

@@ -8,11 +8,11 @@ from torch import Tensor
 from ..ovc.arrays import ArrayLike, as_tensor, reject
 from ..ovc.rows import Rows, as_rows
 from . import outcomes
-from .module_prior import ModulePrior
+from .module_prior import Targets
 
 
 def read(
-    prior: ModulePrior,
+    prior: Targets,
     x: Tensor,
     Y: ArrayLike,
     Yvar: ArrayLike | None,

@@ -17,7 +17,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import Mean
 from gpytorch.mlls import MarginalLogLikelihood
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..ovc.arrays import ArrayLike, as_inputs, by_name, column_names
@@ -128,22 +128,15 @@ class OnlineVariationalGP(Predictor, ScaledModule):
             site_method,
             pinned=bool(len(start)) and not move,
         )
-        given = {"likelihood": likelihood, "covar_module": covar_module, "mean_module": mean_module}
-        self._default_modules = tuple(name for name, module in given.items() if module is None)
-        modules = construction.build_modules(
-            x.flatten(0, -2).to(self._like),
-            train_Yvar is not None,
-            likelihood,
-            covar_module,
-            mean_module,
-            outcome_transform,
-            input_transform,
-            self.cat_dims,
+        given = construction.Arguments(
+            input_transform, outcome_transform, mean_module, covar_module, likelihood
         )
-        own = [likelihood, covar_module, mean_module, outcome_transform, input_transform]
-        self._set_modules(modules, [module for module in own if isinstance(module, nn.Module)])
+        self._default_modules = given.left_out()
+        modules = construction.build_modules(
+            given, x.flatten(0, -2).to(self._like), train_Yvar is not None, self.cat_dims
+        )
         self.register_load_state_dict_post_hook(StatefulModule._after_load)
-        self._start(Modules(modules), x, train_Y, train_Yvar, row_arguments, start)
+        self._start(modules, given.held_by_user(), x, train_Y, train_Yvar, row_arguments, start)
         self._rows_given = self._state.tally.seen
 
     @classmethod

@@ -23,10 +23,9 @@ from ..likelihoods import PairwiseLikelihood
 from ..ovc.arrays import ArrayLike, as_tensor, by_name, column_names
 from ..ovc.predictive import IndependentNormals
 from ..progress import Progress
+from .construction import Arguments
 from .draws import FixedDraws, standard_normal_draws
 from .slicing import for_output
-
-_MODULES = ("likelihood", "covar_module", "mean_module", "outcome_transform", "input_transform")
 
 
 class IndependentOutputs(ModelListGP):
@@ -222,7 +221,7 @@ def build(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Independe
         return None
     count, row_arguments = shape[1], given.pop("row_arguments", {})
     modules = [
-        {name: for_output(given[name], i, count) for name in _MODULES if name in given}
+        {name: for_output(given[name], i, count) for name in Arguments._fields if name in given}
         for i in range(count)
     ]
     columns = _split(

@@ -1,16 +1,16 @@
 """Scaling a model's transforms and default modules to its first rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ovc.arrays import ArrayLike, as_noise
 from ..ovc.rows import Rows, as_rows, observed, require_unbatched
 from . import defaults, observations, outcomes, storage
 from .base import StatefulModule
-from .module_prior import ModulePrior, Modules, split_outcome_transform
+from .module_prior import ModulePrior, Modules, Targets, split_outcome_transform
 from .state import State
 
 SETTLED_ROWS = 32
@@ -23,31 +23,42 @@ class ScaledModule(StatefulModule):
     def _start(
         self,
         modules: Modules,
+        given: Mapping[str, nn.Module],
         x: Tensor,
         Y: ArrayLike,
         Yvar: ArrayLike | None,
         row_arguments: dict[str, ArrayLike],
         inducing_points: Tensor,
     ) -> None:
-        """Make the first state, from the constructor's rows and a working copy of the modules."""
-        prior = ModulePrior(modules, self._like, self._settings)
-        self._state = State.empty(prior, inducing_points)
-        rows = observations.read(prior, x, Y, Yvar, row_arguments, ("train_Y", "train_Yvar"))
+        """Make the first state, from a working copy of the modules and the constructor's rows.
+
+        The user holds the `given` modules. With none, nobody can edit one, and all stay frozen.
+        """
+        self._leave_frozen(modules)
+        targets = Targets(modules, self._like, self._settings)
+        rows = observations.read(targets, x, Y, Yvar, row_arguments, ("train_Y", "train_Yvar"))
         require_unbatched(rows, type(self).__name__)
-        standardize = split_outcome_transform(modules)[1]
-        is_preset = standardize is not None and bool(standardize._is_trained)
+        if targets.warps and len(rows):
+            rows = self._read(modules, x, Y, Yvar, row_arguments, train=True)
+        known, standardize = observed(rows), split_outcome_transform(modules)[1]
         transforms = {"input_transform", "outcome_transform"} & modules._modules.keys()
-        is_scalable = bool(self._default_modules or transforms) and not is_preset
-        provisional = len(observed(rows)) < 2 and is_scalable
-        self._settings = replace(self._settings, provisional=provisional)
-        if not len(rows):
-            self._adopt(modules, self._state.rebuilt)
-            return
-        noise = None
-        if prior.needs_noise and Yvar is None:
-            noise = as_noise(self.likelihood.noise_covar.noise, "the likelihood's noise", x)
-        self._absorb_first(modules, x, Y, Yvar, row_arguments, True, transformed_noise=noise)
-        if prior.needs_noise and Yvar is not None:
+        if len(known) < 2 and (self._default_modules or transforms):
+            is_preset = standardize is not None and bool(standardize._is_trained)
+            self._settings = replace(self._settings, provisional=not is_preset)
+
+        def absorb(prior: ModulePrior) -> State:
+            state, noise = State.empty(prior, inducing_points), rows.noise
+            if not len(rows):
+                return state
+            if prior.needs_noise and Yvar is None:
+                noise = modules.likelihood.noise_covar.noise
+                noise = as_noise(noise, "the likelihood's noise", x) * prior.noise_unit
+            return state.update(replace(rows, noise=noise), self._settings, hold_all=True)
+
+        self._scale_and_absorb(modules, known, absorb)
+        if given:
+            self._thaw(**given)
+        if targets.needs_noise and Yvar is not None and len(rows):
             noise = self._state.held_rows().noise / self._state.prior.noise_unit
             self.likelihood.noise_covar.noise = noise.to(self._like)
             self._restore(storage.pack(self._state))
@@ -59,28 +70,38 @@ class ScaledModule(StatefulModule):
         Y: ArrayLike,
         Yvar: ArrayLike | None,
         row_arguments: dict[str, ArrayLike],
-        hold_all: bool = False,
-        transformed_noise: Tensor | None = None,
     ) -> None:
         """Absorb rows, after scaling a working copy of the modules to all rows so far."""
-        settings = self._settings
-        old, warps = self._state.settled(settings), split_outcome_transform(modules)[0]
-        if warps and not old.tally.seen:
-            outcomes.warp(warps, as_rows(x, Y, None, ("Y", "Yvar")), train=True)
-        prior = ModulePrior(modules, self._like, settings)
-        rows = observations.read(prior, x, Y, Yvar, row_arguments)
+        old = self._state.settled(self._settings)
+        rows = self._read(modules, x, Y, Yvar, row_arguments, train=not old.tally.seen)
         known = old.held_rows() + observed(rows)
+        self._scale_and_absorb(
+            modules, known, lambda prior: old.rebuilt(prior).update(rows, self._settings)
+        )
 
-        def absorb(prior: ModulePrior) -> State:
-            noise = (
-                rows.noise if transformed_noise is None else transformed_noise * prior.noise_unit
-            )
-            return old.rebuilt(prior).update(replace(rows, noise=noise), settings, hold_all)
+    def _read(
+        self,
+        modules: Modules,
+        x: Tensor,
+        Y: ArrayLike,
+        Yvar: ArrayLike | None,
+        row_arguments: dict[str, ArrayLike],
+        train: bool,
+    ) -> Rows:
+        """Rows as a working copy reads them. With `train`, its warps first learn from them."""
+        targets = Targets(modules, self._like, self._settings)
+        if targets.warps and train:
+            outcomes.warp(targets.warps, as_rows(x, Y, None, ("Y", "Yvar")), train=True)
+        return observations.read(targets, x, Y, Yvar, row_arguments)
 
-        self._rescale(modules, known, absorb, least=1 if settings.provisional else 2)
-        is_settled = len(known) >= SETTLED_ROWS or self._state.memory.archive is not None
-        provisional = settings.provisional and not is_settled
-        self._settings = replace(self._settings, provisional=provisional)
+    def _scale_and_absorb(
+        self, modules: Modules, known: Rows, absorb: Callable[[ModulePrior], State]
+    ) -> None:
+        """`_rescale` to the first rows, and note whether they settle the scales."""
+        provisional = self._settings.provisional
+        self._rescale(modules, known, absorb, least=1 if provisional else 2)
+        if provisional and (len(known) >= SETTLED_ROWS or self._state.memory.archive is not None):
+            self._settings = replace(self._settings, provisional=False)
 
     def _rescale(
         self, modules: Modules, rows: Rows, rebuild: Callable[[ModulePrior], State], least: int = 1
