@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from botorch.models.model import Model
-from botorch.models.transforms.input import InputTransform
+from gpytorch import Module
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import LinearKernel, MaternKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
@@ -13,7 +13,9 @@ from gpytorch.means import Mean
 from gpytorch.priors import NormalPrior
 from torch import Tensor, nn
 
-from ..models.defaults import Getter, add_log_normal_prior
+from ..models.construction import Private, template
+from ..models.defaults import Getter, add_log_normal_prior, set_hyperparameter
+from ..models.module_prior import FixedTransform
 from ..models.online_gp import OnlineVariationalGP
 from ..models.outputs import IndependentOutputs
 from ..ovc.cloning import clone
@@ -21,14 +23,12 @@ from ..ovc.snapshot import detached
 from . import novelty
 from .meta import MetaModel
 from .network import Weights
-from .residual import Hyperparameters, Outputs
+from .residual import Hyperparameters
 from .tasks import TaskBatch
 
 
-class NetworkFeatures(InputTransform):
+class NetworkFeatures(FixedTransform):
     """Maps x to [unit-scale x, 1, the frozen network's features, its outputs]."""
-
-    transform_on_train = transform_on_eval = transform_on_fantasize = True
 
     def __init__(self, model: MetaModel, weights: Weights) -> None:
         super().__init__()
@@ -36,6 +36,7 @@ class NetworkFeatures(InputTransform):
         self.scaling = clone(model.inducing_tasks.scaling)
         for own, adapted in zip(self.network.shared(1), weights, strict=True):
             own.copy_(adapted.detach())
+        self.training = False
 
     def transform(self, X: Tensor) -> Tensor:
         weights = self.network.shared(1)
@@ -48,70 +49,79 @@ class NetworkFeatures(InputTransform):
 class NetworkMean(Mean):
     """level + trust * scale * (the network's output), where `fit` may change only the trust."""
 
-    def __init__(self, column: int, level: Tensor, scale: Tensor, trust: Tensor) -> None:
+    def __init__(self, column: int) -> None:
         super().__init__()
-        self.column, self.trust = column, nn.Parameter(trust.clone())
-        self.register_buffer("level", level.clone())
-        self.register_buffer("scale", scale.clone())
-        self.register_prior("trust_prior", NormalPrior(trust.clone(), 0.3), Getter("trust"))
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        self.column, self.trust = column, nn.Parameter(one.clone())
+        self.register_buffer("level", 0 * one)
+        self.register_buffer("scale", one.clone())
+        self.register_prior("trust_prior", NormalPrior(one, 0.3), Getter("trust"))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.level + self.trust * self.scale * x[..., self.column]
 
 
-@detached
-def _learn_task(model: MetaModel, support: TaskBatch) -> tuple[Weights, Hyperparameters, Outputs]:
-    weights, shifts = model.adapted(support)
-    seen = model.outputs(weights, support.x)
-    return weights, novelty.infer(model.residual_gp, shifts, seen, support), seen
+class _TaskModules(nn.Module):
+    """The mean, kernel and likelihood of `ResidualGP`'s model for one target, on those features."""
 
-
-def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, Any]) -> Model:
-    """See `GPML.adapt`."""
-    scaling, like = model.inducing_tasks.scaling, model.inducing_tasks.pivots
-    weights, hyper, seen = _learn_task(model, scaling(TaskBatch.of(x[None], y[None]), like.dtype))
-    width, num_targets = x.shape[-1], y.shape[-1]
-    members = []
-    for i, (level, scale) in enumerate(zip(scaling.y_mean, scaling.y_scale, strict=True)):
-        own = Hyperparameters(*(field[0, i] for field in hyper)).scaled(scale.square())
+    def __init__(self, width: int, num_features: int, column: int) -> None:
+        super().__init__()
         matern = MaternKernel(nu=2.5, ard_num_dims=width, active_dims=range(width))
         constant = LinearKernel(active_dims=[width])
-        features = LinearKernel(active_dims=range(width + 1, width + 1 + seen.features.shape[-1]))
-        least = 1e-9 * scale.square().item()
-        likelihood = GaussianLikelihood(
-            noise_constraint=GreaterThan(min(least, own.noise.item() / 2))
-        )
-        kernel = (ScaleKernel(matern) + constant + features).to(x)
-        likelihood.to(x)
-        # A later `fit` starts from these values, and can grow the Matérn term.
-        typical = 0.01 * scale.square()
-        for module, name, value, mode, spread in (
-            (matern, "lengthscale", math.sqrt(5) / own.stretch, None, 1.5),
-            (
-                kernel.kernels[0],
-                "outputscale",
-                own.matern_variance,
-                own.matern_variance.maximum(typical),
-                3.0,
-            ),
-            (constant, "variance", own.level_variance, None, 3.0),
-            (features, "variance", own.feature_variance, None, 2.0),
-            (likelihood.noise_covar, "noise", own.noise, None, 2.0),
-        ):
-            setattr(module, name, value)
-            add_log_normal_prior(module, name, value if mode is None else mode, spread)
-        members.append(
-            OnlineVariationalGP(
-                x.to(like.dtype) if torch.equal(x.to(like.dtype).double(), x) else x,
-                y[:, i],
-                **{
-                    "likelihood": likelihood,
-                    "covar_module": kernel,
-                    "mean_module": NetworkMean(i - num_targets, level, scale, own.trust),
-                    "outcome_transform": None,
-                    "input_transform": NetworkFeatures(model, weights),
-                    **options,
-                },
-            )
-        )
-    return members[0] if num_targets == 1 else IndependentOutputs(*members)
+        features = LinearKernel(active_dims=range(width + 1, width + 1 + num_features))
+        self.mean_module = NetworkMean(column)
+        self.covar_module = ScaleKernel(matern) + constant + features
+        self.likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0.0))
+        shapes, spreads = [(width,), (), (), (), ()], [1.5, 3.0, 3.0, 2.0, 2.0]
+        for (module, name), shape, spread in zip(self._places(), shapes, spreads, strict=True):
+            add_log_normal_prior(module, name, torch.ones(shape, device="cpu"), spread)
+
+    def _places(self) -> list[tuple[Module, str]]:
+        scaled, constant, features = self.covar_module.kernels
+        return [
+            (scaled.base_kernel, "lengthscale"),
+            (scaled, "outputscale"),
+            (constant, "variance"),
+            (features, "variance"),
+            (self.likelihood.noise_covar, "noise"),
+        ]
+
+    def fill(self, hyper: Hyperparameters, level: Tensor, scale: Tensor) -> None:
+        """Take unit-scale hyperparameters, as values and as the modes of priors for a later fit."""
+        unit, mean = scale.square(), self.mean_module
+        own = hyper.scaled(unit)
+        mean.level.copy_(level)
+        mean.scale.copy_(scale)
+        mean.trust.copy_(own.trust)
+        mean.trust_prior.loc.copy_(own.trust)
+        least = torch.minimum(1e-9 * unit, own.noise / 2)
+        self.likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(least)
+        lengthscale, variance = math.sqrt(5) / own.stretch, own.matern_variance
+        values = [lengthscale, variance, own.level_variance, own.feature_variance, own.noise]
+        for (module, name), value in zip(self._places(), values, strict=True):
+            set_hyperparameter(module, name, value)
+            # A fit may have to grow the Matérn term.
+            mode = value.maximum(0.01 * unit) if name == "outputscale" else value
+            getattr(module, f"{name}_prior").loc.copy_(mode.log())
+
+
+@detached
+def as_botorch_model(model: MetaModel, x: Tensor, y: Tensor, options: dict[str, Any]) -> Model:
+    """See `GPML.adapt`."""
+    scaling, dtype = model.inducing_tasks.scaling, model.inducing_tasks.pivots.dtype
+    support = scaling(TaskBatch.of(x[None], y[None]), dtype)
+    weights, shifts = model.adapted(support)
+    seen = model.outputs(weights, support.x)
+    hyper = novelty.infer(model.residual_gp, shifts, seen, support)
+    if torch.equal(x.to(dtype).double(), x):
+        x = x.to(dtype)
+    members = []
+    for i, (level, scale) in enumerate(zip(scaling.y_mean, scaling.y_scale, strict=True)):
+        sizes = x.shape[-1], seen.features.shape[-1], i - y.shape[-1]
+        own = clone(template(_TaskModules, sizes, x.device))
+        own.fill(Hyperparameters(*(field[0, i] for field in hyper)), level, scale)
+        modules = {**own._modules, "input_transform": NetworkFeatures(model, weights)}
+        private = {name: Private(module) for name, module in modules.items()}
+        arguments = {**private, "outcome_transform": None, **options}
+        members.append(OnlineVariationalGP(x, y[:, i], **arguments))
+    return members[0] if len(members) == 1 else IndependentOutputs(*members)

@@ -14,6 +14,9 @@ from .tasks import EndlessTasks, TaskBatch, Tasks
 
 NUM_PIVOTS = 100
 
+CHUNK_SIZE = 2**20
+"""About how many numbers a chunk of tasks holds at once on a CPU. A GPU needs more to be busy."""
+
 
 class InducingTasks(nn.Module):
     """Networks that stand for typical tasks, stored as offsets from one shared network.
@@ -87,8 +90,13 @@ class InducingTasks(nn.Module):
 
     def outputs(self, x: Tensor) -> Tensor:
         """Unit-scale outputs, `num_inducing_tasks x ... x m`, at unit-scale `... x d` inputs."""
-        weights = self.network.split(self.network.mean() + self.offsets)
-        outputs, _ = self.network(weights, x.flatten(0, -2))
+        network, mean, rows = self.network, self.network.mean(), x.flatten(0, -2)
+        step = max(CHUNK_SIZE // len(mean), 1)
+        if step >= len(self) or torch.is_grad_enabled() or not x.is_cpu:
+            outputs, _ = network(network.split(mean + self.offsets), rows)
+        else:  # allocating all their weights at once would take longer than running them
+            chunks = self.offsets.split(step)
+            outputs = torch.cat([network(network.split(mean + some), rows)[0] for some in chunks])
         return outputs.unflatten(1, x.shape[:-1])
 
     def distances(self, batch: TaskBatch, scale: Tensor | float = 1.0) -> Tensor:

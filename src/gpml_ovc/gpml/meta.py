@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from . import residual
-from .inducing import InducingTasks
+from .inducing import CHUNK_SIZE, InducingTasks
 from .kernel import TaskKernel
 from .network import TaskNetwork, Weights, default_network
 from .novelty import evidence_size
@@ -29,9 +29,6 @@ T = TypeVar("T")
 
 NUM_TRAINING_DRAWS = 5
 """Samples of the weights per task in the "bayes" variant."""
-
-CHUNK_SIZE = 2**20
-"""About how many numbers a chunk of tasks holds at once on a CPU. A GPU needs more to be busy."""
 
 
 @dataclass(frozen=True)
