@@ -1,13 +1,13 @@
 """A trained model's predictions, in the user's units."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator
 from torch import Tensor
 
-from ..ovc.predictive import PredictiveNormal, without_floor
+from ..ovc.predictive import IndependentNormals, PredictiveNormal, without_floor
 from ..ovc.prior import Points
 from . import novelty, residual
 from .meta import MetaModel
@@ -15,6 +15,14 @@ from .residual import Hyperparameters, Outputs
 from .tasks import TaskBatch
 
 NUM_TEST_DRAWS = 10
+
+
+class _TaskNormal(PredictiveNormal):
+    """Its slices and multiples have no floor on their variances either."""
+
+    @cached_property
+    def variance(self) -> Tensor:
+        return without_floor(self).variance if self._prediction is None else super().variance
 
 
 def learn_tasks(
@@ -33,11 +41,7 @@ def predict(
     method = _with_residual if model.method.residual else _network_alone
     with torch.inference_mode(False), torch.no_grad():
         normals = method(model, scaling(support, dtype), scaling.inputs(query, dtype), batch)
-    return without_floor(
-        normals[0]
-        if len(normals) == 1
-        else MultitaskMultivariateNormal.from_independent_mvns(normals)
-    )
+    return normals[0] if len(normals) == 1 else IndependentNormals.of(normals)
 
 
 def _with_residual(
@@ -59,7 +63,7 @@ def _with_residual(
             Points(*map(part, known)), part(y), part(support.mask.mT), part(noise), query.shape[-1]
         )
         prediction = process.at(Points(part(asked.features), part(asked.mean) + level))
-        normals.append(PredictiveNormal.of(prediction, query.dtype, part(noise)))
+        normals.append(_TaskNormal.of(prediction, query.dtype, part(noise)))
     return normals
 
 
@@ -85,5 +89,5 @@ def _network_alone(
         mean = values.mean(-1)
         root = (values - mean.unsqueeze(-1)) / values.shape[-1] ** 0.5
         covariance = MatmulLinearOperator(root, root.mT) + DiagLinearOperator(noise.expand_as(mean))
-        normals.append(MultivariateNormal(mean, covariance))
+        normals.append(without_floor(MultivariateNormal(mean, covariance)))
     return normals
