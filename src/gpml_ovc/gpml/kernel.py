@@ -32,18 +32,17 @@ class TaskKernel(Kernel):
         """The covariances between rows of outputs."""
         if last_dim_is_batch:
             raise ValueError("TaskKernel compares whole rows, so last_dim_is_batch must be False.")
-        rate = -0.5 / max(x1.shape[-1], 1) / self.lengthscale.square()
+        lengthscale, factor = self.lengthscale, -0.5 / max(x1.shape[-1], 1)
         # Centring keeps the digits of large outputs.
         centre = x1[..., :1, :].detach()
         a = x1 - centre
         b = a if x2 is x1 else x2 - centre
         if diag:
-            return ((a - b).square() * rate).sum(-1).exp()
-        if rate.shape[-1] > 1:
-            scaled = a / self.lengthscale
-            distances = squared_distance(scaled, scaled if b is a else b / self.lengthscale)
-            return distances.relu_().mul(-0.5 / a.shape[-1]).exp_()
-        return _Decay.apply(squared_distance(a, b).relu_(), rate)
+            return ((a - b).square() * (factor / lengthscale.square())).sum(-1).exp()
+        if lengthscale.shape[-1] > 1:
+            scaled = a / lengthscale
+            return _distances(scaled, scaled if b is a else b / lengthscale).mul(factor).exp_()
+        return _Decay.apply(_distances(a, b), lengthscale.pow(-2), factor)
 
     @classmethod
     def from_tasks(
@@ -84,20 +83,32 @@ class TaskKernel(Kernel):
         return self.completion(tasks.padded()).flatten(1).to(self.raw_lengthscale)
 
 
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """Squared distances, which rounding leaves non-negative."""
+    count = a.shape[-2]
+    if a is not b or count > 256 or a.shape[-1] == 1 or count * a.numel() <= 8192:
+        return squared_distance(a, b).relu_()
+    # At these sizes operations cost more than passes over memory, and this form has half as many.
+    products = a @ a.mT
+    norms = products.diagonal(0, -2, -1).contiguous()
+    return (norms.unsqueeze(-1) + norms.unsqueeze(-2)).sub_(products, alpha=2).relu_()
+
+
 class _Decay(torch.autograd.Function):
-    """exp(rate * distances), whose gradient needs half the temporaries that autograd's does."""
+    """exp(factor * rate * distances), whose gradient needs half of autograd's temporaries."""
 
     @staticmethod
-    def forward(ctx: Any, distances: Tensor, rate: Tensor) -> Tensor:
-        value = (distances * (rate / math.log(2))).exp2_()
+    def forward(ctx: Any, distances: Tensor, rate: Tensor, factor: float) -> Tensor:
+        value = (distances * (rate * (factor / math.log(2)))).exp2_()
         ctx.save_for_backward(distances, rate, value)
+        ctx.factor = factor
         return value
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, None]:
         distances, rate, value = ctx.saved_tensors
-        slope = gradients[0] * value
-        if ctx.needs_input_grad[0] or torch.is_grad_enabled():
-            by_distances = (slope * rate).sum_to_size(distances.shape)
-            return by_distances, (slope * distances).sum_to_size(rate.shape)
-        return None, slope.mul_(distances).sum_to_size(rate.shape)
+        slope, by_distances = gradients[0] * value, None
+        if ctx.needs_input_grad[0]:
+            by_distances = (slope * (rate * ctx.factor)).sum_to_size(distances.shape)
+        slope = slope * distances if torch.is_grad_enabled() else slope.mul_(distances)
+        return by_distances, slope.sum_to_size(rate.shape) * ctx.factor, None
