@@ -1,7 +1,7 @@
-"""Copying and moving modules several times faster than torch does, with the same result.
+"""Copying modules several times faster than `copy.deepcopy`, and moving them only if need be.
 
 Most of deepcopy's time on a module goes to its dozen empty tables of hooks and to the storage of
-tiny tensors. Whatever is not plainly a module, a table or a tensor is still left to deepcopy.
+tiny tensors. Whatever is not plainly a module, a container or a tensor is still left to deepcopy.
 """
 
 from collections import OrderedDict
@@ -21,8 +21,8 @@ T = TypeVar("T")
 _ATOMS = frozenset(
     {type(None), bool, int, float, str, torch.Size, FunctionType, BuiltinFunctionType}
 )
-_TABLES = frozenset(k for k, v in vars(gpytorch.Module()).items() if isinstance(v, dict | set))
-_PLAIN_REDUCERS = (object.__reduce__, object.__reduce_ex__)
+_TABLES = {k: type(v) for k, v in vars(gpytorch.Module()).items() if isinstance(v, dict | set)}
+_PLAIN_METHODS = (object.__new__, object.__reduce__, object.__reduce_ex__)
 _PLAIN_MOVERS = (nn.Module._apply, gpytorch.constraints.Interval._apply)
 
 
@@ -35,7 +35,7 @@ def clone(value: T, stand_ins: Iterable[tuple[object, object]] = ()) -> T:
 
 
 def _clone(value: Any, memo: dict[int, Any]) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS:
         return value
     if id(value) in memo:
@@ -57,13 +57,12 @@ def _clone(value: Any, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(value), tuple([_clone(entry, memo) for entry in value]))
     if kind is MethodType:
         return MethodType(value.__func__, _clone(value.__self__, memo))
-    if kind is _WrappedHook or _copies_plainly(kind):
+    if _copies_plainly(kind) and type(state := value.__getstate__()) is dict:
         module = memo[id(value)] = object.__new__(kind)
-        state = value.__getstate__()
         memo.setdefault(id(memo), []).append(state)  # as deepcopy does, so that no id is reused
         contents = state.copy()
         for name, entry in state.items():
-            if name in _TABLES and not entry:
+            if _TABLES.get(name) is type(entry) and not entry:
                 contents[name] = type(entry)()
             elif type(entry) not in _ATOMS:
                 contents[name] = _clone(entry, memo)
@@ -74,13 +73,11 @@ def _clone(value: Any, memo: dict[int, Any]) -> Any:
 
 @lru_cache(maxsize=256)
 def _copies_plainly(kind: Any) -> bool:
-    """Whether it is a module that leaves copying and pickling to torch or GPyTorch."""
-    owners = (nn.Module, gpytorch.kernels.Kernel)
+    """Whether it is a module or hook that deepcopy would rebuild from its state alone."""
     return (
-        issubclass(kind, nn.Module)
+        issubclass(kind, nn.Module | _WrappedHook)
         and not hasattr(kind, "__deepcopy__")
-        and (kind.__reduce__, kind.__reduce_ex__) == _PLAIN_REDUCERS
-        and any(kind.__getstate__ is owner.__getstate__ for owner in owners)
+        and (kind.__new__, kind.__reduce__, kind.__reduce_ex__) == _PLAIN_METHODS
     )
 
 
