@@ -231,3 +231,24 @@ def test_paths_of_one_fantasy_at_many_points():
     fantasy = gp.fantasize(rand(40, 2), IIDNormalSampler(torch.Size()))
     draws = draw_matheron_paths(fantasy, torch.Size([2000]))(test)
     assert_close(draws.mean(0), fantasy.posterior(test).mean[:, 0], atol=0.05, rtol=0)
+
+
+def test_a_kernel_is_tried_unless_it_is_sure_to_work():
+    (x, y), kernels = data(20), gpytorch.kernels
+    with pytest.raises(RuntimeError, match="ard_num_dims"):
+        OnlineVariationalGP(x[:0], y[:0], covar_module=kernels.RBFKernel(ard_num_dims=3))
+    lazy = kernels.RFFKernel(8)
+    gp = OnlineVariationalGP(x[:0], y[:0], covar_module=kernels.RBFKernel() + lazy)
+    assert_close(gp.posterior(x).distribution.covariance_matrix, gp.covar_module(x).to_dense())
+
+
+def test_the_defaults_start_at_the_modes_of_their_priors_beside_a_users_module():
+    (x, y), mean = data(20), gpytorch.means.ConstantMean().requires_grad_(False)
+    gp = OnlineVariationalGP(100 * x, 5 * y, mean_module=mean, outcome_transform=None)
+    assert gp.mean_module is mean
+    assert [name for name, p in gp.named_parameters() if not p.requires_grad] == [
+        "mean_module.raw_constant"
+    ]
+    assert_close(gp.covar_module.outputscale, (5 * y).var())
+    for _, module, prior, value, _ in gp.named_priors():
+        assert_close(value(module), prior.loc.exp())

@@ -209,6 +209,9 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
     _, standardize = split_outcome_transform(modules)
     if standardize is not None:
         y = train_transform(standardize, y.unsqueeze(-1))[0].squeeze(-1)
+    priors = _data_scaled_priors(modules)
+    if not (priors or "mean_module" in restart):
+        return
     level, variance = y.mean(), spread_of(y).square()
     if standardize is not None and y.std(0, correction=0) == 0:
         variance = torch.ones_like(variance)
@@ -217,7 +220,7 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
     elif rows.labels is not None and standardize is None and not has_units(modules.likelihood):
         level, variance = latent_level_and_variance(Observer(modules.likelihood), rows.labels)
 
-    for name, module, prior in _data_scaled_priors(modules):
+    for name, module, prior in priors:
         unit = variance
         if prior.attribute == "lengthscale":
             unit = input_ranges(
