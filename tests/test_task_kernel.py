@@ -39,11 +39,12 @@ def test_it_is_equation_2_with_a_batch_and_a_lengthscale_per_input(device):
     assert_close(kernel(a, b).to_dense(), expected)
 
 
+@pytest.mark.parametrize("count", [4, 50, 260])  # each has its own route to the distances
 @pytest.mark.parametrize("learn_rows", [False, True])
-def test_its_first_and_second_derivatives_are_equation_2s(device, learn_rows):
+def test_its_first_and_second_derivatives_are_equation_2s(device, learn_rows, count):
     kernel = TaskKernel(batch_shape=torch.Size([2])).to(device)
     kernel.lengthscale = 0.5 + rand(2, 1, 1)
-    rows, weights = randn(4, 5).requires_grad_(learn_rows), randn(2, 4, 4)
+    rows, weights = randn(count, 5).requires_grad_(learn_rows), randn(2, count, count)
     leaves = [kernel.raw_lengthscale, rows][: 1 + learn_rows]
 
     def derivatives(matrices):
