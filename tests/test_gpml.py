@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 from gpml_ovc import GPML, OnlineVariationalGP, Tasks, progress, qOnlineKnowledgeGradient
-from gpml_ovc.gpml import novelty
+from gpml_ovc.gpml import inducing, novelty, residual
 from gpml_ovc.gpml.episodes import Episodes, Protocol
 from gpml_ovc.gpml.meta import MetaModel
 from gpml_ovc.gpml.residual import Hyperparameters, Outputs
@@ -270,6 +270,76 @@ def test_many_tasks_go_in_chunks_with_the_same_result(options, monkeypatch):
     whole = learner.predict(x[:, :4], y[:, :4], x[:, 4:])
     monkeypatch.setattr(MetaModel, "chunk_size", lambda *_: 3)
     assert_moments(learner.predict(x[:, :4], y[:, :4], x[:, 4:]), whole, 1e-6)
+
+
+def test_large_inducing_tasks_go_in_chunks_with_the_same_result(monkeypatch):
+    tasks, x = quick(num_inducing_tasks=5).inducing_tasks, waves(1, 7)[0][0]
+    whole = tasks(x)
+    monkeypatch.setattr(inducing, "CHUNK_SIZE", 2 * tasks.offsets.shape[1])
+    with torch.no_grad():
+        assert_close(tasks(x), whole)
+
+
+def test_maml_trains_in_chunks_with_the_same_gradient(monkeypatch):
+    model, (x, y) = quick(mlp(), 0, residual=False).model, randn(2, 7, 8, 1)
+
+    def slopes():
+        halves = TaskBatch.of(x[:, :4], y[:, :4]), TaskBatch.of(x[:, 4:], y[:, 4:])
+        loss = model.training_loss(*halves, None)
+        return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    whole = slopes()
+    monkeypatch.setattr(MetaModel, "chunk_size", lambda *_: 3)
+    assert_close(slopes(), whole)
+
+
+@pytest.mark.parametrize("shots", [0, 1, 4])
+def test_the_residual_gps_marginals_and_their_gradients_are_the_dense_formulas(shots):
+    x, values, features, y = (randn(2, 7, width) for width in (3, 2, 4, 2))
+    hyper = Hyperparameters(*(0.1 + rand(2, 2) for _ in range(5)), 0.5 + rand(2, 2, 3))
+    leaves = [tensor.requires_grad_() for tensor in (*hyper, values, features)]
+    y[1, 0, 1] = torch.nan
+
+    def dense(task, target):
+        trust, a, b, c, noise, stretch = (field[task, target] for field in hyper)
+        r = (((x[task, :, None] - x[task]) * stretch).square().sum(-1) + 1e-30).sqrt()
+        K = a * features[task] @ features[task].mT + b * (1 + r + r**2 / 3) * (-r).exp() + c
+        K, prior = K + noise * torch.eye(7).to(K), trust * values[task, :, target]
+        seen = (~y[task, :shots, target].isnan()).nonzero()[:, 0]
+        gain = torch.linalg.solve(K[seen][:, seen], K[seen, shots:]).mT
+        mean = prior[shots:] + gain @ (y[task, :, target] - prior)[seen]
+        return torch.stack([mean, (K[shots:, shots:] - gain @ K[seen, shots:]).diagonal()])
+
+    def with_slopes(result):
+        return result, torch.autograd.grad(result.sin().sum(), leaves, materialize_grads=True)
+
+    support = TaskBatch.of(x[:, :shots], y[:, :shots])
+    ours = torch.stack(residual.marginals(hyper, Outputs(x, values, features), support)[:2], 1)
+    expected = torch.stack([torch.stack([dense(i, j) for j in range(2)], -1) for i in range(2)])
+    assert_close(with_slopes(ours), with_slopes(expected))
+
+
+def test_a_prediction_in_small_units_has_no_floor_even_when_sliced():
+    x, y = waves(12, 9)
+    learner = GPML().fit(as_tasks(x, 1e-9 * y), 4, steps=1)
+    normal = learner.predict(x[:, :4], 1e-9 * y[:, :4], x[:, 4:])
+    expected = normal.covariance_matrix.diagonal(0, -2, -1)
+    assert expected.max() < 1e-12
+    for variance in (normal.variance[0], normal[0].variance, (normal * 2).variance[0] / 4):
+        assert_close(variance, expected[0], atol=0, rtol=1e-7)
+
+
+def test_adapted_models_share_nothing_and_notice_edits(learner):
+    (x,), (y,) = waves(1, 9)
+    first, second = (learner.adapt(x[:5], y[:5]) for _ in range(2))
+    before = moments(first.posterior(x))
+    assert not any(p.requires_grad for p in first.input_transform.parameters())
+    assert all(p.requires_grad for p in first.covar_module.parameters())
+    for parameter in first.parameters():
+        parameter.data += 0.5
+    assert not torch.allclose(first.posterior(x).mean[:, 0], before[0])
+    for gp in (second, learner.adapt(x[:5], y[:5])):
+        assert_moments(gp.posterior(x), before, 0)
 
 
 def test_a_step_is_adam_on_clipped_gradients():

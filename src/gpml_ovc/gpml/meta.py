@@ -183,11 +183,10 @@ class MetaModel(nn.Module):
 
     def run(
         self, support: TaskBatch, x: Tensor, draws: Tensor | None = None
-    ) -> tuple[Outputs, Outputs, Tensor]:
-        """The adapted networks at the support and at x, and the shifts."""
+    ) -> tuple[Outputs, Tensor]:
+        """The adapted networks at the support and then at x, and the shifts."""
         weights, shifts = self.adapted(support, draws)
-        outputs = self.outputs(weights, torch.cat([support.x, x], dim=1))
-        return *outputs.split(support.x.shape[1]), shifts
+        return self.outputs(weights, torch.cat([support.x, x], dim=1)), shifts
 
     def sampled_values(self, support: TaskBatch, x: Tensor, draws: Tensor | None) -> Tensor:
         """The `S x T x n x m` outputs of the adapted networks, with no residual GP."""
@@ -203,17 +202,17 @@ class MetaModel(nn.Module):
         self, support: TaskBatch, x: Tensor, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The `T x n x m` means and variances of the targets, for a task like the past ones."""
-        seen, asked, shifts = self.run(support, x, draws)
-        hyper = self.residual_gp(shifts)
-        mean, variance, misfit = residual.marginals(hyper, seen, support, asked)
+        outputs, shifts = self.run(support, x, draws)
+        mean, variance, misfit = residual.marginals(self.residual_gp(shifts), outputs, support)
         return mean, variance * self.residual_gp.task_scale(misfit, support.mask.sum(1))[:, None]
 
     def chunk_size(self, shots: int, queries: int) -> int:
-        """How many tasks to predict at once."""
+        """How many tasks to run at once."""
         inducing = self.inducing_tasks
         points = shots * (len(inducing) + 1) + queries
         size = len(self.group) + points * inducing.network.width
-        size += len(inducing.scaling.y_mean) * evidence_size(shots)
+        if self.method.residual:
+            size += len(inducing.scaling.y_mean) * evidence_size(shots)
         room = CHUNK_SIZE if inducing.offsets.is_cpu else 64 * CHUNK_SIZE
         # Each chunk reads all inducing tasks' weights, so it may as well be as large as they are.
         return max(max(room, inducing.offsets.numel()) // size, 1)
@@ -226,6 +225,13 @@ class MetaModel(nn.Module):
         parts = [slice(start, start + step) for start in range(0, count, step)]
         return _join([function(support.select(part), x[part]) for part in parts])
 
+    def _training_values(self, support: TaskBatch, x: Tensor, draws: Tensor | None) -> Tensor:
+        """`sampled_values`. MAML's tasks share no work, so they go in chunks that fit the cache."""
+        if len(self.inducing_tasks) or draws is not None:
+            return self.sampled_values(support, x, draws)
+        values = self.in_chunks(lambda s, x: self.sampled_values(s, x, None)[0], support, x)
+        return values.unsqueeze(0)
+
     def training_loss(self, support: TaskBatch, query: TaskBatch, typical: Tensor) -> Tensor:
         """The meta-objective. `typical` marks the tasks with the number of shots asked for."""
         draws = None
@@ -233,7 +239,7 @@ class MetaModel(nn.Module):
             samples = () if self.method.residual else (NUM_TRAINING_DRAWS,)
             draws = support.y.new_empty(*samples, len(support.y), len(self.group)).normal_()
         if not self.method.residual:
-            values = self.sampled_values(support, query.x, draws)
+            values = self._training_values(support, query.x, draws)
             return torch.stack([self.task_losses(sample, query) for sample in values]).mean()
         mean, variance = self.moments(support, query.x, draws)
         losses = (query.y - mean).square() / variance + variance.log()

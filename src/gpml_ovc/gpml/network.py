@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from copy import deepcopy
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +53,10 @@ _ROWWISE = (
 )
 
 
+def _for_each(matrix: Tensor, count: int) -> Tensor:
+    return matrix if matrix.dim() == 3 else matrix.expand(count, -1, -1)
+
+
 class TaskNetwork(nn.Module):
     """A copy of a network, some of whose weights differ from task to task.
 
@@ -81,7 +86,7 @@ class TaskNetwork(nn.Module):
         self.sizes = [shape.numel() for shape in self.shapes]
         owners = [name.rpartition(".")[0] for name in self.names]
         self.layers = [list(dict.fromkeys(owners)).index(owner) for owner in owners]
-        self.width = max(max(p.shape, default=1) for p in trainable.values())  # of a layer, at most
+        self.width = max(max(p.shape[:1], default=1) for p in trainable.values())  # of an output
         layers = list(self.module) if type(self.module) is nn.Sequential else []
         self._is_mlp = bool(layers) and all(type(m) in (nn.Linear, *_ROWWISE) for m in layers)
         self._is_mlp &= sum(type(m) is nn.Linear for m in layers) == sum(
@@ -93,17 +98,19 @@ class TaskNetwork(nn.Module):
 
     def shared(self, count: int) -> Weights:
         """The task weights as they stand in the network, for so many tasks."""
-        parameters = map(self.module.get_parameter, self.names)
-        return [parameter.expand(count, *parameter.shape) for parameter in parameters]
+        return [weight.expand(count, *weight.shape) for weight in self._task_parameters()]
 
     def mean(self) -> Tensor:
         """The same, as one vector."""
-        return torch.cat([self.module.get_parameter(name).flatten() for name in self.names])
+        return torch.cat([weight.flatten() for weight in self._task_parameters()])
+
+    def _task_parameters(self) -> Weights:
+        return [attrgetter(name)(self.module) for name in self.names]
 
     def split(self, vectors: Tensor) -> Weights:
         """`T x P` vectors, cut into parameters."""
         pieces = zip(vectors.split(self.sizes, dim=-1), self.shapes, strict=True)
-        return [piece.view(len(vectors), *shape) for piece, shape in pieces]
+        return [p if len(shape) == 1 else p.view(len(vectors), *shape) for p, shape in pieces]
 
     def forward(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs and features, at `T x n x d` inputs or shared `n x d` ones.
@@ -123,8 +130,8 @@ class TaskNetwork(nn.Module):
             if not isinstance(layer, nn.Linear):
                 x = layer.forward(x)
                 continue
-            features = x.expand(count, -1, -1)
-            weight = named.get(f"{name}.weight", layer.weight).mT.expand(count, -1, -1)
+            features = _for_each(x, count)
+            weight = _for_each(named.get(f"{name}.weight", layer.weight), count).mT
             bias = named.get(f"{name}.bias", layer.bias)
             x = (
                 features @ weight

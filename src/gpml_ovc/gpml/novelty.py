@@ -8,12 +8,15 @@ GP, so it can go on absorbing data.
 
 import itertools
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..ovc.linalg import cholesky, inner, whiten
 from ..ovc.prior import floored
+from ..ovc.snapshot import detached
+from ..ovc.stationary import squared_distance
 from .residual import IGNORED, Hyperparameters, Outputs, ResidualGP, unit_matern
 from .tasks import TaskBatch
 
@@ -34,6 +37,19 @@ _UNITS = [
     (-1.0, 1.0, 0.15, 0.0),
     *((scale, 1.0, 0.35 / len(_SCALES), 1 / len(_SCALES)) for scale in _SCALES),
 ]
+_STRETCHES = sorted({kernel[-1] for kernel in _KERNELS})
+
+
+@cache
+@detached
+def _tables(device: torch.device) -> tuple[Tensor, ...]:
+    """`_KERNELS` and `_UNITS` by column, `_STRETCHES`, and each kernel's place among those."""
+    kernels, units, stretches = (
+        torch.tensor(table, dtype=torch.float64, device=device)
+        for table in (_KERNELS, _UNITS, _STRETCHES)
+    )
+    places = torch.tensor([_STRETCHES.index(kernel[-1]) for kernel in _KERNELS], device=device)
+    return kernels.mT[..., None, None], units.mT[..., None, None, None], stretches, places
 
 
 def chance_of_novelty(num_tasks: int) -> float:
@@ -53,16 +69,14 @@ def infer(gp: ResidualGP, shift: Tensor, support: Outputs, batch: TaskBatch) -> 
     if y.shape[1] > MOST_EVIDENCE:
         few = _canonical_sample(support.x, mask)
         support, y, mask = Outputs(*(t[few] for t in support)), y[few], mask[few]
-    share, extra, noise, stretch = y.new_tensor(_KERNELS).mT[..., None, None]
-    scale, level, as_rival, as_own = y.new_tensor(_UNITS).mT[..., None, None, None]
-    stretch = stretch.unsqueeze(-1) * math.sqrt(5 / support.x.shape[-1])
+    (share, extra, noise, stretch), (scale, level, as_rival, as_own), *_ = _tables(y.device)
     kernels = Hyperparameters(
         trust=share * learnt.trust,
         feature_variance=share * learnt.feature_variance + 1e-8 * (1 - share),
         matern_variance=share * learnt.matern_variance + extra,
         level_variance=learnt.level_variance,
         noise=share * learnt.noise + noise,
-        stretch=learnt.stretch.where(extra.unsqueeze(-1) == 0, stretch),
+        stretch=learnt.stretch[None],  # of the first kernel; the rivals' are isotropic
     )
     confidence = gp.confidence.where(share > 0, 2.0)
     scores, roughness = _evidence(kernels, scale, level, confidence, support, y, mask)
@@ -70,16 +84,17 @@ def infer(gp: ResidualGP, shift: Tensor, support: Outputs, batch: TaskBatch) -> 
     prior = (gp.novelty / NUM_KERNELS * as_rival).repeat(1, NUM_KERNELS, 1, 1)
     prior[:, :1] += (1 - gp.novelty) * as_own.where(gp.own_units, 1 - level)
     chances = (scores + prior.log()).flatten(0, 1).softmax(0).view_as(scores)
-    weights = (chances * roughness * scale.square()).sum(0)  # of each kernel
+    factors = chances * roughness
+    weights = (factors * scale.square()).sum(0)  # of each kernel
     matern = (weights * kernels.matern_variance).unsqueeze(-1)
+    isotropic = (matern * stretch.unsqueeze(-1))[1:].sum(0) * math.sqrt(5 / support.x.shape[-1])
     average = Hyperparameters(
-        trust=(chances * scale * kernels.trust).sum((0, 1)),
+        trust=((chances * scale).sum(0) * kernels.trust).sum(0),
         feature_variance=(weights * kernels.feature_variance).sum(0),
         matern_variance=matern.sum(0).squeeze(-1),
-        level_variance=(chances * roughness * level).sum((0, 1))
-        + (weights * kernels.level_variance).sum(0),
+        level_variance=(factors * level).sum((0, 1)) + weights.sum(0) * learnt.level_variance,
         noise=(weights * kernels.noise).sum(0),
-        stretch=(matern * kernels.stretch).sum(0) / matern.sum(0),
+        stretch=(matern[0] * learnt.stretch + isotropic) / matern.sum(0),
     )
     familiarity = chances[:, 0].sum(0).where(gp.own_units, chances[0, 0])
     return average.scaled(gp.calibration_at(count) ** familiarity)
@@ -97,14 +112,14 @@ def _covariances(kernels: Hyperparameters, support: Outputs) -> Tensor:
     x, _, features = support
     own = x.unsqueeze(1) * kernels.stretch[0].unsqueeze(-2)
     # The rivals' kernels depend on the distance alone.
-    stretches = sorted({kernel[-1] for kernel in _KERNELS})
-    distances = torch.cdist(x, x).unsqueeze(1) * math.sqrt(5 / x.shape[-1])
-    stretched = x.new_tensor(stretches).view(-1, 1, 1, 1, 1) * distances
+    (*_, stretches, places), centred = _tables(x.device), x - x[:, :1]
+    distances = squared_distance(centred, centred).relu_().mul_(5 / x.shape[-1]).sqrt_()
+    stretched = stretches.view(-1, 1, 1, 1, 1) * distances.unsqueeze(1)
     isotropic = unit_matern(stretched.view(-1, 1), x.new_zeros(1, 1)).view_as(stretched)
-    isotropic = isotropic.expand(-1, -1, own.shape[1], -1, -1)
-    materns = [unit_matern(own, own), *(isotropic[stretches.index(k[-1])] for k in _KERNELS[1:])]
+    covariances = isotropic.expand(-1, -1, own.shape[1], -1, -1).index_select(0, places)
+    covariances[0] = unit_matern(own, own)
+    covariances.mul_(kernels.matern_variance[..., None, None])
     linear = inner(features, features).unsqueeze(1)
-    covariances = torch.stack(materns).mul_(kernels.matern_variance[..., None, None])
     return covariances.addcmul_(linear, kernels.feature_variance[..., None, None])
 
 

@@ -27,10 +27,11 @@ class _TaskNormal(PredictiveNormal):
 
 def learn_tasks(
     model: MetaModel, support: TaskBatch, query: Tensor
-) -> tuple[Hyperparameters, Outputs, Outputs]:
+) -> tuple[Hyperparameters, Outputs]:
     """At unit scale: each task's residual GP, and its network at the support and the queries."""
-    seen, asked, shifts = model.run(support, query)
-    return novelty.infer(model.residual_gp, shifts, seen, support), seen, asked
+    outputs, shifts = model.run(support, query)
+    seen = outputs.first(support.x.shape[1])
+    return novelty.infer(model.residual_gp, shifts, seen, support), outputs
 
 
 def predict(
@@ -48,10 +49,13 @@ def _with_residual(
     model: MetaModel, support: TaskBatch, query: Tensor, batch: torch.Size
 ) -> list[MultivariateNormal]:
     scaling = model.inducing_tasks.scaling
-    hyper, *outputs = model.in_chunks(partial(learn_tasks, model), support, query)
+    hyper, outputs = model.in_chunks(partial(learn_tasks, model), support, query)
     # In the user's units but for their mean, which is added at the end
     hyper = hyper.scaled(scaling.y_scale.square())._replace(trust=hyper.trust * scaling.y_scale)
-    known, asked = (residual.TaskPrior.points(hyper, o) for o in outputs)
+    points, kernel = (
+        residual.TaskPrior.points(hyper, outputs),
+        residual.FeatureKernel(query.shape[-1]),
+    )
     y, noise = (support.y * scaling.y_scale).mT, hyper.noise.unsqueeze(-1)
     normals = []
     for i, level in enumerate(scaling.y_mean):
@@ -59,10 +63,10 @@ def _with_residual(
         def part(tensor: Tensor, i: int = i) -> Tensor:
             return tensor[:, i].reshape(*batch, *tensor.shape[2:])
 
-        process = residual.observe(
-            Points(*map(part, known)), part(y), part(support.mask.mT), part(noise), query.shape[-1]
-        )
-        prediction = process.at(Points(part(asked.features), part(asked.mean) + level))
+        own = Points(*map(part, points))
+        prediction = residual.at_queries(kernel, own, part(y), part(support.mask.mT), part(noise))
+        features, mean = prediction.points
+        prediction = prediction.process.at(Points(features, mean + level))
         normals.append(_TaskNormal.of(prediction, query.dtype, part(noise)))
     return normals
 

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from linear_operator.operators import KernelLinearOperator, LinearOperator
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from ..ovc.linalg import inner
+from ..ovc.kernels import KernelFunction
+from ..ovc.linalg import inner, squared_norms
 from ..ovc.prior import Points, Prior
-from ..ovc.process import Process
+from ..ovc.process import Prediction, Process
 from ..ovc.stationary import Stationary
 from .tasks import TaskBatch
 
@@ -46,16 +48,15 @@ class Outputs(NamedTuple):
     values: Tensor  # T x n x m
     features: Tensor  # T x n x H
 
-    def split(self, count: int) -> tuple["Outputs", "Outputs"]:
-        first, rest = zip(*(t.split([count, t.shape[1] - count], dim=1) for t in self), strict=True)
-        return Outputs(*first), Outputs(*rest)
+    def first(self, count: int) -> "Outputs":
+        return Outputs(*(tensor[:, :count] for tensor in self))
 
 
 class TaskPrior(Prior):
     """The GP above. A point's features carry its task's hyperparameters; the kernel has none."""
 
-    def __init__(self, width: int) -> None:
-        self.kernel = _Kernel(width)
+    def __init__(self, kernel: KernelFunction) -> None:
+        self.kernel = kernel
 
     def embed(self, x: Tensor) -> Points:
         raise NotImplementedError("A task's points come from `points`.")
@@ -82,7 +83,9 @@ def unit_matern(a: Tensor, b: Tensor) -> Tensor:
     return Stationary(2.5, a.new_ones(1), a.new_ones(()))(a, b)
 
 
-class _Kernel(NamedTuple):
+class FeatureKernel(NamedTuple):
+    """The kernel on `TaskPrior.points`, whose inputs have `width` columns."""
+
     width: int
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
@@ -96,20 +99,54 @@ class _Kernel(NamedTuple):
         return a[..., self.width :].square().sum(-1)
 
 
-def observe(points: Points, y: Tensor, mask: Tensor, noise: Tensor, width: int) -> Process:
-    """The posterior given `... x k` targets at points from `TaskPrior.points`."""
-    process = Process(TaskPrior(width), ())
-    return process.at(points).observe(y, noise.where(mask, IGNORED)) if y.shape[-1] else process
+class _Table:
+    """The kernel against the support alone, on features [k(x, support), k(x, x)].
+
+    Marginals need no more, and one matrix for all points halves autograd's steps.
+    """
+
+    @staticmethod
+    def points(hyper: Hyperparameters, outputs: Outputs, shots: int) -> Points:
+        x, values, features = outputs
+        a, b, c = (variance[..., None, None] for variance in hyper[1:4])
+        x = x.unsqueeze(1) * hyper.stretch.unsqueeze(-2)
+        own = squared_norms(features).unsqueeze(-1)
+        linear = torch.cat([inner(features, features[:, :shots]), own], dim=-1).unsqueeze(1)
+        matern = pad(unit_matern(x, x[..., :shots, :]), (0, 1), value=1.0)
+        table = torch.addcmul(c, a, linear).addcmul(b, matern)
+        return Points(table, hyper.trust.unsqueeze(-1) * values.mT)
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return a[..., :-1]
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return a[..., -1]
+
+
+def at_queries(
+    kernel: KernelFunction, points: Points, y: Tensor, mask: Tensor, noise: Tensor
+) -> Prediction:
+    """Given `... x k` targets at the first k points, the posterior at the others."""
+    sizes = [y.shape[-1], points.mean.shape[-1] - y.shape[-1]]
+    seen, asked = map(Points, points.features.split(sizes, -2), points.mean.split(sizes, -1))
+    process = Process(TaskPrior(kernel), ())
+    if y.shape[-1]:
+        process = process.at(seen).observe(y, noise.where(mask, IGNORED))
+    return process.at(asked)
 
 
 def marginals(
-    hyper: Hyperparameters, seen: Outputs, support: TaskBatch, asked: Outputs
+    hyper: Hyperparameters, outputs: Outputs, support: TaskBatch
 ) -> tuple[Tensor, Tensor, Tensor | float]:
-    """The queries' `T x n x m` means and noisy variances, and the support's rᵀ (K + σ² I)⁻¹ r."""
+    """The queries' `T x n x m` means and noisy variances, and the support's rᵀ (K + σ² I)⁻¹ r.
+
+    The `outputs` are at the support and then at the queries.
+    """
     noise, y = hyper.noise.unsqueeze(-1), support.y.double().mT
-    process = observe(TaskPrior.points(hyper, seen), y, support.mask.mT, noise, seen.x.shape[-1])
-    prediction = process.at(TaskPrior.points(hyper, asked))
-    misfit = process.chain[0].whitened.square().sum((-2, -1)) if process.stages else 0.0
+    points = _Table.points(hyper, outputs, y.shape[-1])
+    prediction = at_queries(_Table(), points, y, support.mask.mT, noise)
+    stages = prediction.process.chain
+    misfit = stages[0].whitened.square().sum((-2, -1)) if stages else 0.0
     return prediction.mean().mT, (prediction.variance() + noise).mT, misfit
 
 

@@ -54,8 +54,7 @@ def predictions(model: MetaModel, episodes: Episodes, final: bool) -> tuple[Tens
             return values, torch.ones_like(values)
         if not final:
             return model.moments(support, x)
-        hyper, seen, asked = learn_tasks(model, support, x)
-        return residual.marginals(hyper, seen, support, asked)[:2]
+        return residual.marginals(*learn_tasks(model, support, x), support)[:2]
 
     return model.in_chunks(moments, episodes.support, episodes.query.x)
 
