@@ -61,6 +61,12 @@ def mlp(inputs=1, outputs=1):
     return nn.Sequential(nn.Linear(inputs, 6), nn.Tanh(), nn.Linear(6, outputs))
 
 
+def spare():
+    """A layer with no bias, and an activation that works in place."""
+    hidden = nn.Linear(6, 5, bias=False), nn.SiLU(inplace=True)
+    return nn.Sequential(nn.Linear(1, 6), nn.Tanh(), *hidden, nn.Linear(5, 1))
+
+
 class Skip(nn.Module):
     """Not a plain stack of layers, so it runs under vmap."""
 
@@ -117,6 +123,8 @@ def by_the_paper(learner, x, y, query):
         {},
         {"variant": "lite"},
         {"num_inducing_tasks": 0, "inner_steps": 3},
+        {"num_inducing_tasks": 0, "first_order": True, "loss": nn.SmoothL1Loss(beta=0.3)},
+        {"num_inducing_tasks": 0, "network": spare, "task_weights": ["2", "4.bias"]},
         {"inner_steps": 0},
         {"inner_steps": 2, "first_order": True},
         {"hyperparameters": "layer"},
@@ -278,19 +286,6 @@ def test_large_inducing_tasks_go_in_chunks_with_the_same_result(monkeypatch):
     monkeypatch.setattr(inducing, "CHUNK_SIZE", 2 * tasks.offsets.shape[1])
     with torch.no_grad():
         assert_close(tasks(x), whole)
-
-
-def test_maml_trains_in_chunks_with_the_same_gradient(monkeypatch):
-    model, (x, y) = quick(mlp(), 0, residual=False).model, randn(2, 7, 8, 1)
-
-    def slopes():
-        halves = TaskBatch.of(x[:, :4], y[:, :4]), TaskBatch.of(x[:, 4:], y[:, 4:])
-        loss = model.training_loss(*halves, None)
-        return loss, torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-
-    whole = slopes()
-    monkeypatch.setattr(MetaModel, "chunk_size", lambda *_: 3)
-    assert_close(slopes(), whole)
 
 
 @pytest.mark.parametrize("shots", [0, 1, 4])

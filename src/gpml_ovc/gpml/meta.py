@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -158,12 +159,15 @@ class MetaModel(nn.Module):
             return weights
         network, is_training = self.inducing_tasks.network, torch.is_grad_enabled()
         rates = (-self.log_inner_lr.exp()).unbind()
-        for _ in range(self.method.inner_steps):
+        count, second_order = self.method.inner_steps, is_training and not self.method.first_order
+        if network.is_mlp and not len(self.inducing_tasks):
+            losses = partial(self.task_losses, batch=support)
+            weights, count = network.first_step(support.x, losses, rates, second_order), count - 1
+        for _ in range(count):
             with torch.enable_grad():
                 start = weights if is_training else [w.detach().requires_grad_() for w in weights]
                 # Tasks share no weights here, so the gradient of the sum holds each one's own.
                 loss = self.task_losses(network(start, support.x)[0], support).sum()
-                second_order = is_training and not self.method.first_order
                 slopes = torch.autograd.grad(
                     loss, start, create_graph=second_order, materialize_grads=True
                 )
@@ -207,7 +211,7 @@ class MetaModel(nn.Module):
         return mean, variance * self.residual_gp.task_scale(misfit, support.mask.sum(1))[:, None]
 
     def chunk_size(self, shots: int, queries: int) -> int:
-        """How many tasks to run at once."""
+        """How many tasks to predict at once."""
         inducing = self.inducing_tasks
         points = shots * (len(inducing) + 1) + queries
         size = len(self.group) + points * inducing.network.width
@@ -225,13 +229,6 @@ class MetaModel(nn.Module):
         parts = [slice(start, start + step) for start in range(0, count, step)]
         return _join([function(support.select(part), x[part]) for part in parts])
 
-    def _training_values(self, support: TaskBatch, x: Tensor, draws: Tensor | None) -> Tensor:
-        """`sampled_values`. MAML's tasks share no work, so they go in chunks that fit the cache."""
-        if len(self.inducing_tasks) or draws is not None:
-            return self.sampled_values(support, x, draws)
-        values = self.in_chunks(lambda s, x: self.sampled_values(s, x, None)[0], support, x)
-        return values.unsqueeze(0)
-
     def training_loss(self, support: TaskBatch, query: TaskBatch, typical: Tensor) -> Tensor:
         """The meta-objective. `typical` marks the tasks with the number of shots asked for."""
         draws = None
@@ -239,7 +236,7 @@ class MetaModel(nn.Module):
             samples = () if self.method.residual else (NUM_TRAINING_DRAWS,)
             draws = support.y.new_empty(*samples, len(support.y), len(self.group)).normal_()
         if not self.method.residual:
-            values = self._training_values(support, query.x, draws)
+            values = self.sampled_values(support, query.x, draws)
             return torch.stack([self.task_losses(sample, query) for sample in values]).mean()
         mean, variance = self.moments(support, query.x, draws)
         losses = (query.y - mean).square() / variance + variance.log()

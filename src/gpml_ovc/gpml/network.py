@@ -1,7 +1,7 @@
 """Running one network with many sets of weights at once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from operator import attrgetter
 
@@ -89,9 +89,15 @@ class TaskNetwork(nn.Module):
         self.width = max(max(p.shape[:1], default=1) for p in trainable.values())  # of an output
         layers = list(self.module) if type(self.module) is nn.Sequential else []
         self._is_mlp = bool(layers) and all(type(m) in (nn.Linear, *_ROWWISE) for m in layers)
+        self._is_mlp &= all(name.endswith((".weight", ".bias")) for name in self.names)
         self._is_mlp &= sum(type(m) is nn.Linear for m in layers) == sum(
             type(m) is nn.Linear for m in set(layers)
         )
+
+    @property
+    def is_mlp(self) -> bool:
+        """Whether it is a plain stack of distinct linear layers and activations."""
+        return self._is_mlp
 
     def train(self, mode: bool = True) -> "TaskNetwork":
         return super().train(False)
@@ -139,6 +145,49 @@ class TaskNetwork(nn.Module):
                 else torch.baddbmm(bias.unsqueeze(-2), features, weight)
             )
         return x, features
+
+    def first_step(
+        self,
+        x: Tensor,
+        losses: Callable[[Tensor], Tensor],
+        rates: Sequence[Tensor],
+        second_order: bool,
+    ) -> Weights:
+        """For an MLP, each task's weights after a gradient step from the shared ones.
+
+        A linear layer's slope is δᵀ h, where h are its inputs and δ the slope in its outputs. So
+        the passes that find δ, and their derivatives, need no matrix for each task.
+
+        Args:
+            x: `T x k x d` inputs.
+            losses: Maps the outputs there to each task's loss.
+            rates: The factor on each layer's slope.
+            second_order: Whether the slopes are differentiable.
+        """
+        inputs, probes = {}, {}
+        with torch.enable_grad():
+            for name, layer in self.module._modules.items():
+                assert layer is not None
+                inputs[name], x = x, layer.forward(x)
+                if isinstance(layer, nn.Linear):
+                    probes[name] = torch.zeros_like(x, requires_grad=True)
+                    x = x + probes[name]
+            slopes = torch.autograd.grad(
+                losses(x).sum(), [*probes.values()], create_graph=second_order
+            )
+        deltas = dict(zip(probes, slopes, strict=True))
+        weights = []
+        for name, index, weight in zip(
+            self.names, self.layers, self._task_parameters(), strict=True
+        ):
+            owner, _, kind = name.partition(".")
+            step, h = rates[index] * deltas[owner], inputs[owner]
+            if kind == "bias":
+                weights.append(weight + step.sum(1))
+            else:  # in the memory layout that its gradient will have
+                h = h if second_order else h.detach()
+                weights.append(torch.baddbmm(weight.mT, h.mT, step).mT)
+        return weights
 
     def _run_one(self, named: dict[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         seen: list[Tensor] = []
