@@ -80,7 +80,7 @@ class Getter:
 
 
 def set_hyperparameter(module: Module, attribute: str, value: Tensor) -> None:
-    """`setattr`, in a third of the time."""
+    """`setattr`, whose slow check of the bounds any finite raw value would pass."""
     raw = getattr(module, f"raw_{attribute}_constraint").inverse_transform(value)
     if is_finite(raw):
         getattr(module, f"raw_{attribute}").data.copy_(raw)
@@ -223,9 +223,8 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
     for name, module, prior in priors:
         unit = variance
         if prior.attribute == "lengthscale":
-            unit = input_ranges(
-                x if transform is None else transform.preprocess_transform(x), module
-            )
+            features = x if transform is None else transform.preprocess_transform(x)
+            unit = input_ranges(features, module)
         prior.loc.copy_((prior.unit_mode * unit).log())
         if prior.attribute == "outputscale" and isinstance(modules.likelihood, PairwiseLikelihood):
             prior.scale.fill_(3.0)  # a count of wins says nothing of how decisive they were

@@ -41,7 +41,9 @@ class Modules(gpytorch.Module):
     def round_as(self, like: Tensor) -> None:
         """Give the values that a move to the dtype of `like` would leave."""
         if like.dtype != torch.float64:
-            self._apply(lambda t: t.to(like).double() if t.is_floating_point() else t)
+            self._apply(
+                lambda t: t.to(like).double() if t.is_floating_point() else t.to(like.device)
+            )
 
     def signature(self) -> list[str]:
         """What the modules are, in the ways that their tensors do not show."""
