@@ -130,10 +130,12 @@ def by_the_paper(learner, x, y, query):
         {"hyperparameters": "layer"},
         {"hyperparameters": "weight"},
         {"loss": nn.SmoothL1Loss(beta=0.3)},
+        {"network": lambda: None},
+        {"network": lambda: None, "task_weights": ["3"]},
         {"network": Skip},
         {"network": Skip, "task_weights": ["head", "body.bias"]},
     ],
-    ids=str,
+    ids=lambda options: str({k: getattr(v, "__name__", v) for k, v in options.items()}),
 )
 def test_predictions_and_meta_gradients_are_the_papers(options, device):
     settings = {"num_inducing_tasks": 3, "residual": False, "standardize": False, **options}

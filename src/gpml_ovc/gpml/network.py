@@ -26,8 +26,14 @@ class FourierFeatures(nn.Module):
         self.log_gain = nn.Parameter((0.5 / (1 + excess**3)).log())
 
     def forward(self, x: Tensor) -> Tensor:
-        angles, gain = x @ self.frequencies, self.log_gain.exp()
-        return torch.cat([x, gain * angles.sin(), gain * angles.cos()], dim=-1)
+        columns, gains = self.factors(x)
+        return columns * gains
+
+    def factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Columns that no parameter affects, and the gain on each."""
+        angles = x @ self.frequencies
+        gains = torch.cat([x.new_zeros(x.shape[-1]), self.log_gain, self.log_gain]).exp()
+        return torch.cat([x, angles.sin(), angles.cos()], dim=-1), gains
 
 
 def default_network(num_inputs: int, num_targets: int, num_rows: float = 0) -> nn.Module:
@@ -130,8 +136,15 @@ class TaskNetwork(nn.Module):
 
     def _run_mlp(self, named: dict[str, Tensor], x: Tensor, count: int) -> tuple[Tensor, Tensor]:
         # The same as `_run_one` under vmap, without its overhead on every operation.
+        layers = list(self.module._modules.items())
+        first = layers[0][1]
+        if isinstance(first, FourierFeatures) and x.dim() == 2 and torch.is_grad_enabled():
+            # With the gains in the next weights, no task needs a gradient in the shared columns.
+            (x, gains), layers = first.factors(x), layers[1:]
+            weight = named.get("1.weight", self.module.get_parameter("1.weight"))
+            named = {**named, "1.weight": weight * gains}
         features = x
-        for name, layer in self.module._modules.items():
+        for name, layer in layers:
             assert layer is not None
             if not isinstance(layer, nn.Linear):
                 x = layer.forward(x)
