@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpytorch
 import pytest
 import torch
+from botorch.models.transforms import Standardize
 from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
 from linear_operator.utils.errors import NotPSDError
@@ -252,3 +253,13 @@ def test_the_defaults_start_at_the_modes_of_their_priors_beside_a_users_module()
     assert_close(gp.covar_module.outputscale, (5 * y).var())
     for _, module, prior, value, _ in gp.named_priors():
         assert_close(value(module), prior.loc.exp())
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("scale", [0, 1e-10, 1, 1e6])
+def test_targets_are_standardised_as_botorch_would(rows, scale):
+    x, y = rand(rows, 2), scale * (3 + randn(rows, 1))
+    stock = Standardize(1)
+    stock(y)
+    ours = OnlineVariationalGP(x, y).outcome_transform.state_dict()
+    assert_close(ours, stock.state_dict(), atol=0, rtol=1e-12, check_device=False)

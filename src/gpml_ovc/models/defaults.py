@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from botorch.models.kernels import CategoricalKernel
+from botorch.models.transforms.outcome import Standardize
 from gpytorch import Module
 from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
@@ -143,6 +144,20 @@ def train_transform(transform: nn.Module, data: Tensor) -> Any:
     return output
 
 
+def _train_standardize(transform: Standardize, y: Tensor) -> Tensor:
+    """`train_transform` on n observed targets, without the cost of allowing for NaN and batches."""
+    is_plain = transform.means.shape == (1, 1) and transform._outputs is None
+    if not is_plain or len(y) < 2:
+        return train_transform(transform, y.unsqueeze(-1))[0].squeeze(-1)
+    deviation, level = torch.std_mean(y)
+    deviation = deviation.where(deviation >= transform._min_stdv, 1.0)
+    transform.means.copy_(level)
+    transform.stdvs.copy_(deviation)
+    transform._stdvs_sq.copy_(deviation.square())
+    transform._is_trained.fill_(True)
+    return (y - level) / deviation
+
+
 def has_units(likelihood: Likelihood) -> bool:
     """Whether targets are measurements, which may be standardised, rather than labels or counts."""
     kinds = (
@@ -208,13 +223,15 @@ def calibrate(modules: Modules, rows: Rows, width: int, restart: Sequence[str] =
         train_transform(transform, x)
     _, standardize = split_outcome_transform(modules)
     if standardize is not None:
-        y = train_transform(standardize, y.unsqueeze(-1))[0].squeeze(-1)
+        y = _train_standardize(standardize, y)
     priors = _data_scaled_priors(modules)
     if not (priors or "mean_module" in restart):
         return
-    level, variance = y.mean(), spread_of(y).square()
-    if standardize is not None and y.std(0, correction=0) == 0:
-        variance = torch.ones_like(variance)
+    if standardize is None:
+        level, variance = y.mean(), spread_of(y).square()
+    else:  # it leaves a deviation that is tiny as it is
+        variance, level = torch.var_mean(y, correction=int(len(y) > 1))
+        variance = variance.where(variance > 0, 1.0)
     if isinstance(modules.likelihood, PairwiseLikelihood):
         level, variance = torch.zeros_like(level), torch.ones_like(variance)
     elif rows.labels is not None and standardize is None and not has_units(modules.likelihood):
