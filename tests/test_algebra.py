@@ -104,6 +104,7 @@ KERNELS = {
     "matern12": lambda: kernels.MaternKernel(0.5, ard_num_dims=3),
     "matern32": lambda: kernels.MaternKernel(1.5, ard_num_dims=3),
     "scaled columns": lambda: kernels.ScaleKernel(kernels.MaternKernel(active_dims=[2])),
+    "linear": lambda: kernels.ScaleKernel(kernels.LinearKernel(ard_num_dims=2, active_dims=[0, 2])),
     "sum": lambda: kernels.RBFKernel(active_dims=[0, 1]) + kernels.LinearKernel(),
     "product": lambda: kernels.ScaleKernel(kernels.PeriodicKernel() * kernels.MaternKernel()),
     "other": lambda: kernels.RQKernel(ard_num_dims=3),

@@ -1,6 +1,6 @@
 """GPyTorch kernels as plain functions of float64 tensors.
 
-RBF and Matérn kernels, with their scalings, sums and products, are evaluated directly, from
+RBF, Matérn and linear kernels, with their scalings, sums and products, are evaluated directly, from
 hyperparameters that are read once. That is several times faster than the modules, and gives
 Matérn-½ the exact distances that it needs near zero. Any other kernel runs its own `forward`.
 """
@@ -17,6 +17,7 @@ from gpytorch import kernels
 from linear_operator import to_dense
 from torch import Tensor
 
+from .linalg import inner
 from .stationary import Stationary
 
 
@@ -57,9 +58,22 @@ def as_function(
         nu = getattr(kernel, "nu", math.inf)
         stretch = math.sqrt(0.5 if nu == math.inf else 2 * nu)
         function = Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
+    elif kind is kernels.LinearKernel.forward:
+        function = _Linear(scale * kernel.variance[0].to(torch.float64))
     else:
         function = _Module(kernel, dtype, scale, bool(kernel.batch_shape))
     return function if columns is None else _OnColumns(function, columns)
+
+
+@dataclass(frozen=True)
+class _Linear:
+    variance: Tensor  # one, or one per column
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return inner(a * self.variance, b)
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return (a.square() * self.variance).sum(-1)
 
 
 @dataclass(frozen=True)
