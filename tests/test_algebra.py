@@ -1,6 +1,6 @@
 import pytest
 import torch
-from gpytorch import kernels
+from gpytorch import kernels, settings
 from linear_operator import pivoted_cholesky
 from linear_operator.utils.errors import NotPSDError
 from torch.testing import assert_close
@@ -99,7 +99,20 @@ def test_cholesky_jitter_is_relative_and_only_where_needed():
         linalg.cholesky(-good)
 
 
+class Manhattan(kernels.MaternKernel):
+    def covar_dist(self, x1, x2, diag=False, **_):
+        return (x1 - x2 if diag else x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs().sum(-1)
+
+
+class Doubled(kernels.RBFKernel):
+    def __call__(self, *args, **kwargs):
+        with settings.lazily_evaluate_kernels(False):
+            return 2 * super().__call__(*args, **kwargs)
+
+
 KERNELS = {
+    "own distance": lambda: kernels.ScaleKernel(Manhattan(0.5)),
+    "own call": lambda: Doubled(active_dims=[0, 2]),
     "rbf": lambda: kernels.RBFKernel(),
     "matern12": lambda: kernels.MaternKernel(0.5, ard_num_dims=3),
     "matern32": lambda: kernels.MaternKernel(1.5, ard_num_dims=3),

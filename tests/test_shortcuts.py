@@ -118,11 +118,14 @@ def test_the_newest_rows_are_exact_after_updates_that_nobody_read_between(mode):
     assert_close(*(torch.autograd.grad(m.sum() + c.sum(), test) for m, c in (actual, expected)))
 
 
-@pytest.mark.parametrize("kernel", [gpytorch.kernels.RBFKernel, gpytorch.kernels.MaternKernel])
-def test_an_input_that_overflows_the_kernel_fails_its_update_and_no_later_call(kernel):
+@pytest.mark.parametrize(
+    ("kernel", "value"),
+    [(gpytorch.kernels.RBFKernel, 1e10), (gpytorch.kernels.MaternKernel, 1e170)],
+)
+def test_an_input_that_overflows_the_kernel_fails_its_update_and_no_later_call(kernel, value):
     gp, test = OnlineVariationalGP(*data(300, 9), None, None, kernel(), None, 16), rand(5, 9)
     before, (x, y) = moments(gp.posterior(test)), data(100, 9)
-    x[-1] = 1e170
+    x[-2:, 0] = value
     with pytest.raises(NotPSDError, match="NaN or infinity"):
         gp.update(x, y)
     assert_moments(gp.posterior(test), before, 0)

@@ -106,6 +106,22 @@ def test_training_gradients_equal_the_stock_ones(kind, z_batch, q_batch, x_batch
     assert_close(results(), results(strategy=variational.VariationalStrategy))
 
 
+def test_training_gradients_are_right_at_an_outputscale_of_zero():
+    z, (x, y) = rand(8, 2), data(30)
+
+    def gradient(**options):
+        torch.manual_seed(1)
+        model, free = UserGP(z, CHOLESKY, **options), gpytorch.constraints.Positive(transform=None)
+        model.covar_module.register_constraint("raw_outputscale", free)
+        model.covar_module.raw_outputscale.data.zero_()
+        f = model(x)
+        return torch.autograd.grad(
+            f.mean @ y + f.variance.sum(), model.covar_module.raw_outputscale
+        )
+
+    assert_close(gradient(), gradient(strategy=variational.VariationalStrategy))
+
+
 def test_training_has_second_derivatives():
     def marginals(cross, lower, mean, change):
         return Marginals.apply(cross, lower.tril(), mean, change + change.mT)

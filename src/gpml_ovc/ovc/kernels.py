@@ -10,11 +10,11 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from gpytorch import kernels
-from linear_operator import to_dense
+from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
 from .linalg import inner
@@ -42,9 +42,12 @@ def as_function(
         scale: A float64 scalar.
         select: Whether its `active_dims` are still to be applied.
     """
+    if select and _overrides(kernel, "__call__"):
+        return _Module(kernel, kernel, dtype, scale, bool(kernel.batch_shape))
     columns = kernel.active_dims if select else None
-    # By `forward`, since a subclass that overrides it may compute anything.
-    kind = None if kernel._batch_shape else type(kernel).forward
+    # By its methods, since a subclass that overrides one may compute anything.
+    is_own = kernel._batch_shape or _overrides(kernel, "__call__", "covar_dist")
+    kind = None if is_own else getattr(kernel.forward, "__func__", None)
     function: KernelFunction
     if kind is kernels.ScaleKernel.forward:
         function = as_function(kernel.base_kernel, dtype, scale * kernel.outputscale, select=False)
@@ -61,8 +64,13 @@ def as_function(
     elif kind is kernels.LinearKernel.forward:
         function = _Linear(scale * kernel.variance[0].to(torch.float64))
     else:
-        function = _Module(kernel, dtype, scale, bool(kernel.batch_shape))
+        function = _Module(kernel, kernel.forward, dtype, scale, bool(kernel.batch_shape))
     return function if columns is None else _OnColumns(function, columns)
+
+
+def _overrides(kernel: kernels.Kernel, *names: str) -> bool:
+    own, stock = type(kernel), kernels.Kernel
+    return any(n in vars(kernel) or getattr(own, n) is not getattr(stock, n) for n in names)
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,7 @@ class _OnColumns:
 @dataclass(frozen=True)
 class _Module:
     kernel: kernels.Kernel
+    call: Callable[..., Tensor | LinearOperator]
     dtype: torch.dtype
     scale: Tensor
     batched: bool
@@ -113,13 +122,13 @@ class _Module:
         if a.dim() == 2 and b.dim() > 2 and not self.batched:
             return self(b, a).mT
         a, b = expand_batches(a.to(self.dtype), b.to(self.dtype))
-        return to_dense(self.kernel.forward(a, b)).to(torch.float64) * self.scale
+        return to_dense(self.call(a, b)).to(torch.float64) * self.scale
 
     def diagonal(self, a: Tensor) -> Tensor:
         a = a.to(self.dtype)
         if self.batched:
             a = a.expand(*torch.broadcast_shapes(a.shape[:-2], self.kernel.batch_shape), -1, -1)
-        variance = to_dense(self.kernel.forward(a, a, diag=True))
+        variance = to_dense(self.call(a, a, diag=True))
         if variance.dim() == a.dim():  # not every kernel honours `diag`
             variance = variance.diagonal(dim1=-2, dim2=-1)
         return variance.to(torch.float64) * self.scale
@@ -158,8 +167,21 @@ def expand_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_smooth_stationary(function: KernelFunction) -> bool:
     """Whether the kernel is known to be defined, and differentiable, between the data points."""
+    return all(isinstance(part, Stationary) for part in _parts(function))
+
+
+def is_sure_to_factor(function: KernelFunction, *points: Tensor) -> bool:
+    """Whether the kernel is known to be valid, and the points too close for rounding to matter."""
+    if not is_smooth_stationary(function):
+        return False
+    stretches = [cast(Stationary, part).stretch for part in _parts(function)]
+    least, most = torch.cat([x.flatten() for x in points]).aminmax()
+    return bool((most - least) * torch.cat(stretches).max() < 1e4)
+
+
+def _parts(function: KernelFunction) -> list[KernelFunction]:
     if isinstance(function, _Combined):
-        return all(map(is_smooth_stationary, function.parts))
+        return [part for each in function.parts for part in _parts(each)]
     if isinstance(function, _OnColumns | Differences):
-        return is_smooth_stationary(function.function)
-    return isinstance(function, Stationary)
+        return _parts(function.function)
+    return [function]

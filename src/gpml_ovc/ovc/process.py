@@ -24,7 +24,7 @@ from .linalg import add_diagonal, cholesky, chunk_size, dot, gram, inner, square
 from .prior import Points, Prior, floored
 from .rows import Rows
 from .snapshot import detached
-from .stages import LARGE, Factors, MergedStage, Stage, unlinked
+from .stages import Factors, MergedStage, Stage, unlinked
 from .summary import Located, Summary
 
 
@@ -70,13 +70,11 @@ class Process:
     def suited_to(self, x: Tensor) -> "Process":
         """This process in the form that is fastest at `... x n x d` points.
 
-        Merging costs O(M³) once per summary. That pays for many points, and for an optimiser's
-        batches, which keep coming.
+        Merging costs O(M³) once per summary. That pays for many points, and for an optimiser's.
         """
-        count, size = x.shape[:-1].numel(), self.stages[0].weights.shape[-1] if self.stages else 0
-        is_climbing = x.requires_grad and torch.is_grad_enabled()
-        is_optimised = x.dim() > 2 and (is_climbing or (count >= 32 and size <= LARGE))
-        return self.merged() if is_optimised or count >= 2 * size else self
+        is_optimised = x.dim() > 2 and x.requires_grad and torch.is_grad_enabled()
+        is_many = self.stages and x.shape[:-1].numel() >= 2 * self.stages[0].weights.shape[-1]
+        return self.merged() if is_optimised or is_many else self
 
     def merged(self) -> "Process":
         """The same process in one stage, if it is sparse, unbatched and outside any graph."""

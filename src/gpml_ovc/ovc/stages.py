@@ -23,7 +23,7 @@ from .snapshot import detached
 
 _SLACK = JITTER / 10  # covers the rounding error in a streamed W
 
-LARGE = 512
+_LARGE = 512
 """A summary of more points than this takes a faster form once it has been used enough."""
 
 Factors = tuple[Tensor, Tensor | None]
@@ -67,7 +67,7 @@ class Stage:
         The two routes round differently. Small summaries gain little, and keep to one.
         """
         size, is_plain = self.lower.shape[-1], self.weights.dim() == 1
-        if self.root is None or size <= LARGE or not is_plain or self.weights.requires_grad:
+        if self.root is None or size <= _LARGE or not is_plain or self.weights.requires_grad:
             return False
         if self._uses[0] < 2 * size:
             self._uses[0] += max(cross.numel() // size, 32)  # few rows still read all of L and W

@@ -29,7 +29,9 @@ class Stationary:
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
         inputs = a, b, self.stretch, self.variance
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            return _Smooth.apply(*inputs, self.nu)
+            # Its gradient in the variance divides by it.
+            variance = self.variance + 1e-200 if self.variance.requires_grad else self.variance
+            return _Smooth.apply(a, b, self.stretch, variance, self.nu)
         result = squared_distance(*_scaled(a, b, self.stretch))
         step = 2**15 * torch.get_num_threads()  # temporaries that stay in each core's cache
         if result.numel() < 4 * step or not (result.is_cpu and result.is_contiguous()):

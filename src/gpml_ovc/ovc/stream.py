@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import algebra, sites
 from .arrays import as_column, reject
-from .kernels import is_smooth_stationary
+from .kernels import is_sure_to_factor
 from .linalg import squared_norms, whiten
 from .observer import Observer
 from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weights
@@ -156,7 +156,8 @@ class Stream:
             return Stream.of(summary, recent, blank=False), due
         located = located[torch.arange(count, len(held), device=held.x.device)]  # not a view
         process = DeferredProcess(summary, recent, located)
-        if not is_smooth_stationary(process.prior.kernel) or located.points.features.norm() > 1e50:
+        points = summary.basis.points.features, located.points.features
+        if not is_sure_to_factor(process.prior.kernel, *points):
             process.stages  # noqa: B018  (it could fail, and must do so before anything is kept)
         return Stream(summary, recent, False, process), due
 
