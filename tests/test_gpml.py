@@ -525,3 +525,15 @@ def test_a_saved_learner_of_format_1_loads():
     prediction = learner.predict(*saved["task"])
     torch.testing.assert_close(prediction.mean, saved["mean"], atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(prediction.variance, saved["variance"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"inner_steps": 1}, {"residual": False}])
+def test_inference_mode_changes_no_prediction_and_spoils_none(options):
+    learner, (x, y) = quick(**options), waves(1, 9)
+    arguments = x[0, :5], y[0, :5], x[0, 5:]
+    outside = learner.predict(*arguments)
+    with torch.inference_mode():
+        assert_moments(learner.predict(*(t.clone() for t in arguments)), outside, 0)
+        assert outside.variance.min() > 0
+    targets = y[0, 5:, 0].double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda t: outside.log_prob(t) + t @ outside.variance, targets)

@@ -266,3 +266,16 @@ def test_targets_are_standardised_as_botorch_would(rows, scale):
     stock(y)
     ours = OnlineVariationalGP(x, y).outcome_transform.state_dict()
     assert_close(ours, stock.state_dict(), atol=0, rtol=1e-12, check_device=False)
+
+
+def test_a_users_parameters_keep_their_flags_even_if_a_copy_would_not():
+    class Rebuilt(gpytorch.means.LinearMean):
+        def __deepcopy__(self, _):
+            fresh = Rebuilt(2).to(self.weights)
+            fresh.load_state_dict(self.state_dict())
+            return fresh
+
+    mean = Rebuilt(2).requires_grad_(False)
+    gp = OnlineVariationalGP(*data(10), mean_module=mean)
+    assert not any(parameter.requires_grad for parameter in mean.parameters())
+    assert all(parameter.requires_grad for parameter in gp.covar_module.parameters())

@@ -41,6 +41,7 @@ def predict(
     scaling, dtype = model.inducing_tasks.scaling, model.inducing_tasks.pivots.dtype
     method = _with_residual if model.method.residual else _network_alone
     with torch.inference_mode(False), torch.no_grad():
+        support = support._replace(mask=support.mask.clone())  # inner steps save it for backward
         normals = method(model, scaling(support, dtype), scaling.inputs(query, dtype), batch)
     return normals[0] if len(normals) == 1 else IndependentNormals.of(normals)
 

@@ -20,6 +20,10 @@ from .state import State
 _THAWING = threading.RLock()  # not a model's own lock, for which readers must not wait
 
 
+def _fixed_parameters(module: nn.Module) -> set[str]:
+    return {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
+
+
 class StatefulModule(nn.Module):
     """A module whose submodules define a prior, and whose `State` was computed under it.
 
@@ -30,7 +34,7 @@ class StatefulModule(nn.Module):
     _state: State
     _settings: Settings
     _snapshot: Snapshot | None  # None until someone asks for the submodules; see `_thaw`
-    _trainable: list[bool]  # until then, whether each parameter is
+    _untrainable: set[str]  # until then, the parameters that require no gradient
     _default_modules: tuple[str, ...]  # those that we made, and may scale to the data
     _like: Tensor  # 0 x d; carries the model's width, dtype and device
     _lock: "threading.RLock"
@@ -41,7 +45,7 @@ class StatefulModule(nn.Module):
     def _leave_frozen(self, modules: Modules) -> None:
         """Start with no submodules but a working copy, from which `_thaw` can make them."""
         self._snapshot, self.training = None, False
-        self._trainable = [parameter.requires_grad for parameter in modules.parameters()]
+        self._untrainable = _fixed_parameters(modules)
         del vars(self)["_modules"]
 
     def _current(self) -> State:
@@ -116,7 +120,7 @@ class StatefulModule(nn.Module):
         contents = {k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(self).items()}
         contents.pop("_modules", None)
         if self._snapshot is not None:
-            contents["_trainable"] = [p.requires_grad for p in self.parameters()]
+            contents["_untrainable"] = _fixed_parameters(self)
         vars(model).update(
             contents, _state=state, _snapshot=None, _lock=threading.RLock(), training=False
         )
@@ -143,8 +147,10 @@ class StatefulModule(nn.Module):
             for name, module in modules.named_children():
                 if name not in given:
                     move(module, self._like)
-            for parameter, flag in zip(modules.parameters(), self._trainable, strict=False):
-                parameter.requires_grad_(flag)
+            theirs = {id(p) for module in given.values() for p in module.parameters()}
+            for name, parameter in modules.named_parameters():
+                if id(parameter) not in theirs:
+                    parameter.requires_grad_(name not in self._untrainable)
             vars(self)["_modules"] = modules._modules
             self._snapshot = Snapshot(self)
 
@@ -253,7 +259,7 @@ class StatefulModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         contents = {**vars(self), "_packed_state": self._packed(), "_modules": self._modules}
-        unsaved = ("_state", "_snapshot", "_trainable", "_lock")
+        unsaved = ("_state", "_snapshot", "_untrainable", "_lock")
         return {name: value for name, value in contents.items() if name not in unsaved}
 
     def __setstate__(self, contents: dict[str, Any]) -> None:

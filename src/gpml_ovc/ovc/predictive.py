@@ -1,6 +1,7 @@
 """A `Prediction` as a GPyTorch distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -66,10 +67,15 @@ class PredictiveNormal(MultivariateNormal):
         if batch_shape or (noise is not None and noise.dim() > 1):
             noise_shape = () if noise is None else noise.shape
             mean = mean.expand(torch.broadcast_shapes(mean.shape, (*batch_shape, 1), noise_shape))
-        grad_enabled = torch.is_grad_enabled()
-        return _deferred(
-            cls, mean, _prediction=prediction, _noise=noise, _grad_enabled=grad_enabled
-        )
+        modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        return _deferred(cls, mean, _prediction=prediction, _noise=noise, _modes=modes)
+
+    @contextmanager
+    def _as_when_made(self) -> Iterator[None]:
+        """What is computed late is cached, so it must not depend on the mode of the first call."""
+        is_inference, has_gradients = self._modes
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
+            yield
 
     @property
     def base_sample_shape(self) -> torch.Size:
@@ -79,7 +85,7 @@ class PredictiveNormal(MultivariateNormal):
     def variance(self) -> Tensor:
         if self._prediction is None:
             return super().variance
-        with torch.set_grad_enabled(self._grad_enabled):
+        with self._as_when_made():
             variance = self._prediction.variance()
             if self._noise is not None:
                 variance = variance + self._noise
@@ -107,7 +113,7 @@ class PredictiveNormal(MultivariateNormal):
     @cached_property
     def _dense(self) -> Tensor:
         assert self._prediction is not None
-        with torch.set_grad_enabled(self._grad_enabled):
+        with self._as_when_made():
             dense = self._prediction.covariance()
             return dense if self._noise is None else add_diagonal(dense, self._noise)
 
@@ -115,7 +121,7 @@ class PredictiveNormal(MultivariateNormal):
     def _covar(self) -> LinearOperator:
         assert self._prediction is not None
         size = self.loc.shape[-1]
-        with torch.set_grad_enabled(self._grad_enabled):
+        with self._as_when_made():
             if size <= LARGEST_DENSE:
                 covariance = _DenseCovariance(
                     self._dense.to(self.loc.dtype).expand(*self.loc.shape, size)
