@@ -211,7 +211,7 @@ class OnlineVariationalGP(Predictor, ScaledModule):
                     "got None. Pass the noise variance of each row."
                 )
             if self._settings.provisional:
-                self._absorb_first(Modules(self._modules), x, Y, Yvar, row_arguments)
+                self._absorb_first(x, Y, Yvar, row_arguments)
             else:
                 self._state = state.update(rows, self._settings)
         return self

@@ -64,15 +64,10 @@ class ScaledModule(StatefulModule):
             self._restore(storage.pack(self._state))
 
     def _absorb_first(
-        self,
-        modules: Modules,
-        x: Tensor,
-        Y: ArrayLike,
-        Yvar: ArrayLike | None,
-        row_arguments: dict[str, ArrayLike],
+        self, x: Tensor, Y: ArrayLike, Yvar: ArrayLike | None, row_arguments: dict[str, ArrayLike]
     ) -> None:
         """Absorb rows, after scaling a working copy of the modules to all rows so far."""
-        old = self._state.settled(self._settings)
+        modules, old = Modules(self._modules), self._state.settled(self._settings)
         rows = self._read(modules, x, Y, Yvar, row_arguments, train=not old.tally.seen)
         known = old.held_rows() + observed(rows)
         self._scale_and_absorb(

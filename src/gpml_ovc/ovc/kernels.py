@@ -43,7 +43,7 @@ def as_function(
         select: Whether its `active_dims` are still to be applied.
     """
     if select and _overrides(kernel, "__call__"):
-        return _Module(kernel, kernel, dtype, scale, bool(kernel.batch_shape))
+        return _Module(kernel, dtype, scale, kernel.batch_shape)
     columns = kernel.active_dims if select else None
     # By its methods, since a subclass that overrides one may compute anything.
     is_own = kernel._batch_shape or _overrides(kernel, "__call__", "covar_dist")
@@ -64,7 +64,7 @@ def as_function(
     elif kind is kernels.LinearKernel.forward:
         function = _Linear(scale * kernel.variance[0].to(torch.float64))
     else:
-        function = _Module(kernel, kernel.forward, dtype, scale, bool(kernel.batch_shape))
+        function = _Module(kernel.forward, dtype, scale, kernel.batch_shape)
     return function if columns is None else _OnColumns(function, columns)
 
 
@@ -110,24 +110,23 @@ class _OnColumns:
 
 @dataclass(frozen=True)
 class _Module:
-    kernel: kernels.Kernel
     call: Callable[..., Tensor | LinearOperator]
     dtype: torch.dtype
     scale: Tensor
-    batched: bool
+    batch_shape: torch.Size
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if b.dim() == 2 and a.dim() > 2 and not self.batched:
+        if b.dim() == 2 and a.dim() > 2 and not self.batch_shape:
             return self(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
-        if a.dim() == 2 and b.dim() > 2 and not self.batched:
+        if a.dim() == 2 and b.dim() > 2 and not self.batch_shape:
             return self(b, a).mT
         a, b = expand_batches(a.to(self.dtype), b.to(self.dtype))
         return to_dense(self.call(a, b)).to(torch.float64) * self.scale
 
     def diagonal(self, a: Tensor) -> Tensor:
         a = a.to(self.dtype)
-        if self.batched:
-            a = a.expand(*torch.broadcast_shapes(a.shape[:-2], self.kernel.batch_shape), -1, -1)
+        if self.batch_shape:
+            a = a.expand(*torch.broadcast_shapes(a.shape[:-2], self.batch_shape), -1, -1)
         variance = to_dense(self.call(a, a, diag=True))
         if variance.dim() == a.dim():  # not every kernel honours `diag`
             variance = variance.diagonal(dim1=-2, dim2=-1)

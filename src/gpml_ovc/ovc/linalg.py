@@ -90,7 +90,7 @@ def gram(left: Tensor, right: Tensor) -> Tensor:
     """`leftᵀ @ right`, if that is symmetric. Large ones skip the blocks above the diagonal."""
     size = left.shape[-1]
     is_large = left.shape[-2] >= 128 and size >= 192 and left.numel() * size >= 2**24
-    if not (is_large and left.is_cpu and left.shape == right.shape) or _is_tracked(left, right):
+    if not (is_large and left.is_cpu and left.shape == right.shape) or is_tracked(left, right):
         return left.mT @ right
     result = left.new_empty(*left.shape[:-2], size, size)
     for start, stop in _blocks(size):
@@ -120,7 +120,8 @@ def _blocks(size: int) -> Iterator[tuple[int, int]]:
     return pairwise([*(8 * (size * i // (8 * count)) for i in range(count)), size])
 
 
-def _is_tracked(*tensors: Tensor) -> bool:
+def is_tracked(*tensors: Tensor) -> bool:
+    """Whether autograd would record an operation on these."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
@@ -135,7 +136,7 @@ def squared_norms(rows: Tensor) -> Tensor:
         return rows.squeeze(-1).square()
     if rows.stride(-1) != 1:  # norms are slow along any dimension but the innermost
         return rows.square().sum(-1)
-    if _is_tracked(rows):
+    if is_tracked(rows):
         return _SquaredNorms.apply(rows)
     return torch.linalg.vector_norm(rows, dim=-1).square_()
 

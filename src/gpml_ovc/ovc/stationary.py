@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import inner
+from .linalg import inner, is_tracked
 
 _LOG2_E = 1 / math.log(2)
 _SLOPE = {math.inf: -1.0, 0.5: -1 / 2, 1.5: -1 / 2, 2.5: -1 / 6}
@@ -27,8 +27,7 @@ class Stationary:
     variance: Tensor
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        inputs = a, b, self.stretch, self.variance
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        if is_tracked(a, b, self.stretch, self.variance):
             # Its gradient in the variance divides by it.
             variance = self.variance + 1e-200 if self.variance.requires_grad else self.variance
             return _Smooth.apply(a, b, self.stretch, variance, self.nu)
