@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import gpytorch
+import pandas as pd
 import torch
 from botorch import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
@@ -17,6 +18,7 @@ from torch.nn.functional import silu
 
 from gpml_ovc import GPML, InducingTasks, InducingTaskStrategy, TaskKernel, Tasks
 from gpml_ovc.gpml.episodes import Episodes
+from gpml_ovc.gpml.frames import learn_encoding
 from gpml_ovc.gpml.inducing import NUM_PIVOTS
 from gpml_ovc.gpml.meta import MetaModel
 from gpml_ovc.gpml.network import TaskNetwork, default_network
@@ -146,6 +148,16 @@ def predict(case, bare):
     }
 
 
+def predict_frame(case, bare):
+    """The same through data frames, in which the tasks' rows are shuffled together."""
+    learner, k, (x, y) = case.learner(), case.shots, case.data(case.shots + case.queries)
+    frame = pd.DataFrame(torch.cat([y, x], -1).flatten(0, 1).numpy(force=True)).add_prefix("c")
+    frame["task"], position = divmod(frame.index, x.shape[1])
+    learner._encoding = learn_encoding(frame, "task", frame.columns[1:-1], ["c0"])
+    support, query = (frame[rows].sample(frac=1) for rows in (position < k, position >= k))
+    return {**predict(case, bare), "ours": lambda: learner.predict_frame(support, query)}
+
+
 def adapt(case, bare):
     """A model of one new task, and its posterior. The peer is a fitted `SingleTaskGP`."""
     learner, k, ((x,), (y,)) = case.learner(), case.shots, case.data(case.shots + case.queries)
@@ -222,6 +234,7 @@ def plan(device, quick):
         meta_step: [*sizes, {"shots": 100}],
         maml_step: networks,
         predict: [*sizes, {"tasks": 1}, {"tasks": 1000}, *({"tasks": 4, **s} for s in supports)],
+        predict_frame: [{}, {"d": 20}, {"tasks": 1000}],
         adapt: [{"tasks": 1, **change} for change in sizes + supports],
         task_kernel: [*grams, {**grams[-2], **double}],
         strategy: [*sizes, {"tasks": 1000}],

@@ -412,6 +412,24 @@ def through_a_file(learner):
     return fresh
 
 
+@pytest.mark.parametrize("options", [{}, {"residual": False}, {"variant": "bayes"}])
+@pytest.mark.parametrize("targets", [["y"], ["y", "z"]])
+def test_ragged_tasks_in_one_frame_are_predicted_as_each_is_alone(options, targets):
+    def frame(sizes):
+        table = pd.DataFrame(rand(sum(sizes), 3).numpy(force=True), columns=["x", "y", "z"])
+        return table.assign(task=np.repeat(np.arange(len(sizes)), sizes)).sample(
+            frac=1, random_state=0
+        )
+
+    tasks = Tasks.from_frame(frame([12] * 30), task="task", x="x", y=targets)
+    learner = GPML(num_inducing_tasks=3, **options).fit(tasks, steps=5).double()
+    support, query = frame([0, 1, 4, 7, 5, 20, 3, 0]), frame([2, 3, 9, 15, 12, 1, 0, 3])
+    alone = [learner.predict_frame(support[support.task == t], q) for t, q in query.groupby("task")]
+    pd.testing.assert_frame_equal(
+        learner.predict_frame(support, query), pd.concat(alone).loc[query.index], rtol=1e-7
+    )
+
+
 def test_forecasting_from_frames_also_after_saving():
     tasks = Tasks.from_frame(shop_frame(40), task="shop", x=["day", "sky"], y="sold")
     learner = GPML(num_inducing_tasks=4).fit(tasks, shots=3, support="earliest", steps=500)

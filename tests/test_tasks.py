@@ -24,6 +24,17 @@ def test_ragged_pairs_can_be_indexed_and_packed():
     assert_close(batch.x[1], tasks[1][0])
 
 
+def test_a_function_of_each_task_sees_little_padding_and_keeps_the_order():
+    sizes, shapes = [2, 5000, 0, 3, *[6, 7] * 200], []
+
+    def total(batch):
+        shapes.append(batch.mask.shape[:2])
+        return (batch.y * batch.mask).sum((1, 2))
+
+    assert numbered(sizes).map(total, width=2**12).tolist() == [i * n for i, n in enumerate(sizes)]
+    assert sum(shape.numel() for shape in shapes) < 2 * sum(sizes)
+
+
 def test_targets_may_be_missing_one_by_one():
     nan = np.nan
     tasks = Tasks.from_pairs([([1, 2, 3], [[1, nan], [nan, nan], [5, 6]])])

@@ -1,16 +1,21 @@
 """Turning data-frame columns into numbers, the same way at training and at prediction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from .batching import padded_positions, similar_sizes
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Encoding = dict[str, Any]
 """Plain data, so that it can be saved: the task column, the targets, and a recipe per input."""
+
+Positions = tuple[np.ndarray, np.ndarray]
+"""Those of a task's rows in the support frame, and in the query frame."""
 
 _DAY = 86_400.0
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
@@ -78,10 +83,8 @@ def time_order(frame: "pd.DataFrame", encoding: Encoding, column: str | None) ->
     return np.argsort(frame[column].to_numpy(), kind="stable")
 
 
-def match_tasks(
-    support: "pd.DataFrame", query: "pd.DataFrame", task: str
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The positions of the support rows and the query rows of each task that is asked about."""
+def match_tasks(support: "pd.DataFrame", query: "pd.DataFrame", task: str) -> list[Positions]:
+    """The rows of each task that is asked about."""
     for frame in (support, query):
         if task in frame:
             reject_rows(frame[task], frame[task].isna(), "a task", "Drop or fill that row.")
@@ -97,6 +100,13 @@ def match_tasks(
         if task in frame and frame[task].nunique() > 1:
             require_columns(other, [task])
     return [(np.arange(len(support)), np.arange(len(query)))] if len(query) else []
+
+
+def in_batches(tasks: Sequence[Positions], most_rows: int) -> Iterator[Positions]:
+    """Tasks of similar sizes together, as `T x k` and `T x q` positions that are padded with -1."""
+    for group in similar_sizes(((len(seen), len(asked)) for seen, asked in tasks), most_rows):
+        supports, queries = zip(*(tasks[i] for i in group), strict=True)
+        yield padded_positions(supports), padded_positions(queries)
 
 
 def require_one_task(frame: "pd.DataFrame", task: str) -> None:

@@ -107,5 +107,7 @@ class InducingTasks(nn.Module):
     @torch.no_grad()
     def distances_to(self, tasks: Tasks) -> Tensor:
         """`distances` for tasks in the user's units, and in those units."""
-        batch = self.scaling(tasks.padded(), self.pivots.dtype)
-        return self.distances(batch, self.scaling.y_scale).to(self.pivots.dtype)
+        dtype, scale = self.pivots.dtype, self.scaling.y_scale
+        return tasks.map(
+            lambda batch: self.distances(self.scaling(batch, dtype), scale), 16 * len(self)
+        ).to(dtype)

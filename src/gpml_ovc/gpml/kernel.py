@@ -80,7 +80,8 @@ class TaskKernel(Kernel):
                 "Expected a kernel made by TaskKernel.from_tasks(tasks), but this one has no model "
                 "of the tasks. Outputs at common inputs need no encoding: pass them directly."
             )
-        return self.completion(tasks.padded()).flatten(1).to(self.raw_lengthscale)
+        size = len(self.completion.pivots)
+        return tasks.map(self.completion, size, least=size).flatten(1).to(self.raw_lengthscale)
 
 
 def _distances(a: Tensor, b: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
 from ..ovc.arrays import ArrayLike, as_inputs
+from ..ovc.linalg import chunk_size
 from . import episodes, fitting, frames, prediction
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method
@@ -229,10 +230,13 @@ class GPML(nn.Module):
         x, query_x = (frames.encode_inputs(frame, encoding) for frame in (support, query))
         y = frames.encode_targets(support, encoding)
         mean, deviation = np.empty((2, len(query), y.shape[1]))
-        for seen, asked in frames.match_tasks(support, query, encoding["task"]):
-            normal = self.predict(x[seen], y[seen], query_x[asked])
+        tasks = frames.match_tasks(support, query, encoding["task"])
+        for seen, asked in frames.in_batches(tasks, chunk_size(self.inducing_tasks.pivots) // 64):
+            targets = np.where(seen[..., None] < 0, np.nan, y[seen])
+            normal = self.predict(x[seen], targets, query_x[asked])
             for result, values in ((mean, normal.mean), (deviation, normal.stddev)):
-                result[asked] = values.numpy(force=True).reshape(len(asked), -1)
+                table = values.numpy(force=True).reshape(*asked.shape, -1)
+                result[asked[asked >= 0]] = table[asked >= 0]
         return frames.interval_table(mean, deviation, level, query.index, encoding["targets"])
 
     def encode(self, frame: "pd.DataFrame") -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..ovc.arrays import ArrayLike, as_inputs, as_tensor, reject
+from ..ovc.linalg import chunk_size
 from ..ovc.pivoting import even_sample
 from . import frames
+from .batching import similar_sizes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -203,11 +205,22 @@ class Tasks:
         rows = (self.starts[chosen, None] + positions * valid).clamp_max(max(len(self.x) - 1, 0))
         return TaskBatch.of(self.x[rows], self.y[rows].where(valid.unsqueeze(-1), torch.nan))
 
-    def padded(self) -> TaskBatch:
-        """All points of all tasks, in float64."""
-        positions = torch.arange(int(self.sizes.max()), device=self.sizes.device)
-        chosen = torch.arange(len(self), device=self.sizes.device)
-        return self.gather(chosen, positions, positions < self.sizes[:, None])
+    def padded(self, chosen: Sequence[int] | None = None) -> TaskBatch:
+        """All points of all tasks, or of those at some positions, in float64."""
+        index = self.sizes.new_tensor(range(len(self)) if chosen is None else chosen)
+        sizes = self.sizes[index]
+        positions = torch.arange(int(sizes.max()), device=sizes.device)
+        return self.gather(index, positions, positions < sizes[:, None])
+
+    def map(self, function: Callable[[TaskBatch], Tensor], width: int, least: int = 1) -> Tensor:
+        """A function's result for each task, from a few tasks at a time.
+
+        It needs about `width` numbers for each point, and for no fewer than `least` points a task.
+        """
+        sizes = ([max(size, least)] for size in self.sizes.tolist())
+        groups = list(similar_sizes(sizes, chunk_size(self.x) // width))
+        order = self.sizes.new_tensor([position for group in groups for position in group])
+        return torch.cat([function(self.padded(group)) for group in groups])[order.argsort()]
 
     def to_tensor(self) -> Tensor:
         """One row per task, as the input of a model with an `InducingTaskStrategy`."""
