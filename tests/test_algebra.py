@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 import torch
+from botorch.models.kernels import CategoricalKernel
 from gpytorch import kernels, settings
 from linear_operator import pivoted_cholesky
 from linear_operator.utils.errors import NotPSDError
@@ -7,7 +10,7 @@ from torch.testing import assert_close
 
 from gpml_ovc.ovc import algebra, linalg
 from gpml_ovc.ovc.kernels import as_function
-from gpml_ovc.ovc.pivoting import even_sample, select_pivots
+from gpml_ovc.ovc.pivoting import Pivoting, even_sample
 
 from . import reference
 from .cases import modules, rand, randn
@@ -33,6 +36,30 @@ def test_absorbing_in_any_batches_equals_the_sums(size):
     assert_describes(moments, sums)
     assert_close(algebra.implied_sums(moments), sums)
     assert_describes(algebra.absorb_sums(algebra.prior_moments(sums.C), sums), sums)
+    assert_describes(algebra.implied_moments(sums), sums)
+
+
+@pytest.mark.parametrize("size", [5, 130, 301])
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(("noise", "tolerance"), [(0.1, 1e-10), (1e-8, 1e-5)])
+def test_a_triangular_root_stays_triangular(size, rows, noise, tolerance):
+    features, y = randn(3 * rows, size) / size**0.5, randn(3 * rows)
+    ours = plain = algebra.prior_moments(features.mT @ features)
+    for part in zip(features.split(rows), y.split(rows), (noise + 0 * y).split(rows), strict=True):
+        ours, plain = algebra.absorb_lower(ours, *part), algebra.absorb(plain, *part)
+    assert_close(ours.mean, plain.mean, atol=tolerance, rtol=0)
+    assert_close(ours.root, linalg.lower_root(plain.root), atol=tolerance, rtol=0)
+    more = algebra.absorb_sums(ours, algebra.data_sums(features, y, 1 + 0 * y))
+    assert not ours.root.triu(1).any()
+    assert not more.root.triu(1).any()
+
+
+def test_discounting_along_the_principal_axes_scales_the_sums():
+    sums = algebra.data_sums(randn(6, 9), randn(6), 1e-3 * rand(6))
+    moments = algebra.principal(algebra.implied_moments(sums))
+    for _ in range(30):
+        moments = algebra.discount(moments, 0.8, is_principal=True)
+    assert_describes(moments, algebra.Sums(*(0.8**30 * part for part in sums)))
 
 
 def test_ten_thousand_rank_one_steps_do_not_drift():
@@ -70,7 +97,7 @@ def test_pivots_are_the_greedy_ones(margin, weighted):
     weights = rand(30) if weighted else None
     priority = torch.ones_like(scale) if weights is None else weights.clone()
     priority[:12] *= margin
-    chosen = select_pivots(K, 12, 12, margin, weights).tolist()
+    chosen = Pivoting(K, 12, margin, weights).order[:12].tolist()
     assert chosen == reference.greedy_pivots(K, 12, priority)
     if margin == 1 and not weighted:
         assert chosen == pivoted_cholesky(K, 12, return_pivots=True)[1][:12].tolist()
@@ -78,9 +105,24 @@ def test_pivots_are_the_greedy_ones(margin, weighted):
 
 def test_pivots_fill_the_budget_even_with_duplicates():
     K = reference.gram(modules()["covar_module"], rand(3, 2).repeat(4, 1)).detach()
-    chosen = select_pivots(K, 8)
+    chosen = Pivoting(K).order[:8]
     assert len(chosen.unique()) == 8
     assert sorted((chosen[:3] % 3).tolist()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("incumbents", [0, 10])
+@pytest.mark.parametrize("tolerance", [0.3, 0.01])
+def test_the_pivots_needed_leave_a_small_share_of_the_gap(incumbents, tolerance):
+    K = linalg.add_diagonal(reference.gram(modules()["covar_module"], rand(80, 2)).detach(), 1e-9)
+    pivoting, noise = Pivoting(K, incumbents, weights=rand(80)), 0.1 * rand(80 - incumbents)
+
+    def gap(count):
+        chosen = pivoting.order[:count]
+        residual = K - K[:, chosen] @ torch.linalg.solve(K[chosen][:, chosen], K[chosen])
+        return torch.log1p(residual.diagonal()[incumbents:] / noise).sum()
+
+    needed = pivoting.num_needed(80, noise, tolerance)
+    assert gap(needed) <= tolerance * gap(0) < gap(needed - 1)
 
 
 def test_an_even_sample_follows_no_period(device):
@@ -120,6 +162,8 @@ KERNELS = {
     "linear": lambda: kernels.ScaleKernel(kernels.LinearKernel(ard_num_dims=2, active_dims=[0, 2])),
     "sum": lambda: kernels.RBFKernel(active_dims=[0, 1]) + kernels.LinearKernel(),
     "product": lambda: kernels.ScaleKernel(kernels.PeriodicKernel() * kernels.MaternKernel()),
+    "categories": lambda: kernels.ScaleKernel(CategoricalKernel(ard_num_dims=3)),
+    "categories, one scale": lambda: CategoricalKernel(active_dims=[0, 1]) * kernels.RBFKernel(),
     "other": lambda: kernels.RQKernel(ard_num_dims=3),
 }
 
@@ -132,13 +176,15 @@ def test_kernel_functions_equal_the_modules(name, shapes, device):
     kernel = KERNELS[name]().to(device)
     for parameter in kernel.parameters():
         parameter.data += rand(parameter.numel()).view_as(parameter)
-    a, b = (rand(*shape, 3).requires_grad_() for shape in shapes)
+    a, b = (rand(*shape, 3).round(decimals=1 if "categ" in name else 9) for shape in shapes)
+    a.requires_grad_(), b.requires_grad_()
     function = as_function(kernel, torch.float64, a.new_tensor(2.0))
     actual, expected = function(a, b), 2 * reference.gram(kernel, a, b)
     assert_close(actual, expected)
     assert_close(function.diagonal(a), 2 * kernel(a, diag=True))
     inputs, weights = [a, b, *kernel.parameters()], randn(*actual.shape)
-    assert_close(*(torch.autograd.grad(k, inputs, weights) for k in (actual, expected)))
+    gradient = partial(torch.autograd.grad, allow_unused=True)
+    assert_close(*(gradient(k, inputs, weights) for k in (actual, expected)))
 
 
 @pytest.mark.parametrize("name", ["rbf", "matern32", "scaled columns"])

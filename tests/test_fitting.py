@@ -180,3 +180,28 @@ def test_only_long_fits_show_progress(monkeypatch, capsys):
     assert not capsys.readouterr().err
     gp.fit()
     assert "Fitting: step 1" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_network_is_trained_as_a_plain_one_is():
+    class Deep(gpytorch.kernels.RBFKernel):
+        def forward(self, a, b, **options):
+            return super().forward(self.network(a), self.network(b), **options)
+
+    (x, y), network, kernels = data(30), torch.nn.Linear(2, 2), (Deep(), Deep())
+    kernels[0].network, kernels[1].network = torch.jit.script(copy.deepcopy(network)), network
+    before = network.weight.detach().clone()
+    for kernel in kernels:
+        OnlineVariationalGP(x, y, covar_module=kernel).fit(max_steps=3)
+    assert not torch.allclose(network.weight, before.to(x))
+    assert_close(kernels[0].network.weight, network.weight)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_kernel_whose_call_refuses_a_diagonal():
+    (x, y), test = data(30), rand(300, 2)
+    gp = online_gp(
+        x, y, covar_module=gpytorch.kernels.ProductStructureKernel(gpytorch.kernels.RBFKernel(), 2)
+    )
+    plain = online_gp(x, y, covar_module=gpytorch.kernels.RBFKernel())
+    assert_close(gp.posterior(test).variance, plain.posterior(test).variance)

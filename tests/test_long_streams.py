@@ -84,6 +84,20 @@ def test_half_life_weighs_rows_by_age_whatever_the_batching(size, budget):
     assert_moments(gp.update(x[:1], [torch.nan]).posterior(test), expected, 1e-6)
 
 
+def test_row_by_row_fading_weighs_the_summary_and_the_newest_rows_alike():
+    (x, y), z, test = data(200), rand(12, 2), rand(5, 2)
+    gp = online_gp(x[:0], y[:0], half_life=30, inducing_points=z, pivot_margin=1e11)
+    for row in torch.arange(200).split(1):
+        gp.update(x[row], y[row])
+    noise, old = (
+        NOISE * torch.exp2(torch.arange(199, -1, -1).to(x) / 30),
+        200 - gp.summary()["rows_exact"],
+    )
+    parts = gp.covar_module, gp.mean_module, gp.inducing_points, x[:old], y[:old], noise[:old]
+    before = reference.sgpr(*parts, torch.cat([x[old:], test]))
+    assert_moments(gp.posterior(test), reference.condition(*before, y[old:], noise[old:]), 1e-6)
+
+
 def test_old_regions_return_to_the_prior():
     x, y = data(900)
     gp = online_gp(x[:100] + 9, y[:100] + 5, half_life=25, inducing_points=20)

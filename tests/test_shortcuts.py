@@ -58,6 +58,8 @@ def test_blocked_products_equal_the_plain_ones(size, batch):
     assert_close(linalg.gram(rows * weights, rows), (rows * weights).mT @ rows)
     assert_close(linalg.triangular_inner(rows, lower), rows @ lower.mT)
     assert_close(linalg.triangular_inner(rows, lower, transposed=True), rows @ lower)
+    lower = linalg.add_diagonal(lower, float(size))
+    assert_close(linalg.invert_lower(lower), torch.linalg.inv(lower))
 
 
 def test_a_large_summary_gives_the_same_answers_once_it_is_well_used():
@@ -279,3 +281,38 @@ def test_a_users_parameters_keep_their_flags_even_if_a_copy_would_not():
     gp = OnlineVariationalGP(*data(10), mean_module=mean)
     assert not any(parameter.requires_grad for parameter in mean.parameters())
     assert all(parameter.requires_grad for parameter in gp.covar_module.parameters())
+
+
+@pytest.mark.parametrize("dropped", [slice(-3, None), slice(10, 13)])
+def test_taking_back_recent_or_folded_rows_equals_the_dense_formulas(dropped):
+    (x, y), test = data(100), rand(5, 2)
+    gp, kept = online_gp(x, y, inducing_points=12), torch.ones_like(y, dtype=torch.bool)
+    gp.remove(x[dropped], y[dropped])
+    kept[dropped] = False
+    x, y, old = x[kept], y[kept], 97 - gp.summary()["rows_exact"]
+    parts = gp.covar_module, gp.mean_module, gp.inducing_points, x[:old], y[:old], NOISE
+    before = reference.sgpr(*parts, torch.cat([x[old:], test]))
+    assert_moments(gp.posterior(test), reference.condition(*before, y[old:], NOISE))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read", ["mean", "variance"])
+def test_predicting_before_each_update_changes_nothing(mode, read):
+    (x, y), test = data(150), rand(5, 2).requires_grad_()
+    silent, asked = (online_gp(x[:50], y[:50], inducing_points=12) for _ in range(2))
+    for i in range(50, 150, 2):
+        with mode():
+            getattr(asked.posterior(x[i : i + 2] if i % 3 else x[:2]), read)
+        silent.update(x[i : i + 2], y[i : i + 2]), asked.update(x[i : i + 2], y[i : i + 2])
+    variances = [gp.posterior(test).variance.sum() for gp in (silent, asked)]
+    assert_moments(asked.posterior(test), silent.posterior(test), 1e-13)
+    assert_close(*(torch.autograd.grad(variance, test) for variance in variances))
+
+
+def test_paths_at_many_points_equal_those_at_a_few():
+    paths, x = (
+        draw_matheron_paths(online_gp(*data(90), inducing_points=12), torch.Size([3])),
+        rand(12_000, 2),
+    )
+    assert_close(paths(x)[:, -5:], paths(x[-5:]))
+    assert_close(paths(x[:900].view(3, 300, 2))[1], paths(x[300:600])[1])

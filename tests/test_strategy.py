@@ -88,9 +88,14 @@ def test_training_is_unchanged_by_the_swap(distribution):
     ("z_batch", "q_batch", "x_batch"),
     [((), (), ()), ((), (3,), ()), ((3,), (3,), ()), ((3,), (), ()), ((), (3,), (2, 1))],
 )
-@pytest.mark.parametrize("distribution", [CHOLESKY, DELTA])
-def test_training_gradients_equal_the_stock_ones(kind, z_batch, q_batch, x_batch, distribution):
-    z, x = rand(*z_batch, 8, 2), rand(*x_batch, 30, 2).requires_grad_()
+@pytest.mark.parametrize(
+    "distribution", [CHOLESKY, DELTA, variational.MeanFieldVariationalDistribution]
+)
+@pytest.mark.parametrize("rows", [5, 30])
+def test_training_gradients_equal_the_stock_ones(
+    kind, z_batch, q_batch, x_batch, distribution, rows
+):
+    z, x = rand(*z_batch, 8, 2), rand(*x_batch, rows, 2).requires_grad_()
 
     def results(**options):
         torch.manual_seed(1)
@@ -101,7 +106,7 @@ def test_training_gradients_equal_the_stock_ones(kind, z_batch, q_batch, x_batch
         f = model(x)
         loss = (f.mean.sin() * f.variance).sum()
         gradients = torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True)
-        return f.mean, f.variance, *gradients
+        return f.mean, f.variance, f.covariance_matrix, *gradients
 
     assert_close(results(), results(strategy=variational.VariationalStrategy))
 

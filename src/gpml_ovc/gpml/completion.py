@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..ovc import algebra
 from ..ovc.linalg import add_diagonal, cholesky, dot, eye_like, squared_norms, whiten
-from ..ovc.pivoting import even_sample, select_pivots
+from ..ovc.pivoting import Pivoting, even_sample
 from ..ovc.stationary import Stationary
 from .scaling import Scaling
 from .tasks import TaskBatch, Tasks
@@ -50,7 +50,7 @@ class Completion(nn.Module):
         covariance = Stationary(2.5, inputs.new_full((1,), unit), inputs.new_ones(()))(
             inputs, inputs
         )
-        pivots = inputs[select_pivots(add_diagonal(covariance, 1e-10), num_pivots)]
+        pivots = inputs[Pivoting(add_diagonal(covariance, 1e-10)).order[:num_pivots]]
 
         few = batch.select(even_sample(len(tasks), 64, inputs.device))
         grid = itertools.product((0.25, 0.5, 1, 2, 4, 8), (1e-3, 0.03, 0.3))

@@ -1,6 +1,6 @@
 """A trained model's predictions, in the user's units."""
 
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -20,9 +20,9 @@ NUM_TEST_DRAWS = 10
 class _TaskNormal(PredictiveNormal):
     """Its slices and multiples have no floor on their variances either."""
 
-    @cached_property
+    @property
     def variance(self) -> Tensor:
-        return without_floor(self).variance if self._prediction is None else super().variance
+        return without_floor(self).variance if self._joint is None else super().variance
 
 
 def learn_tasks(

@@ -103,10 +103,9 @@ class Archive:
         c = c - C @ solution[:, -1] - change.mean() * self.level
         return replace(self, sums=Sums(c, C)).scaled(weight)._projected(basis, solution[:, :-1])
 
-    def summary(self) -> Summary:
-        """The posterior given the archived rows alone."""
-        total = Sums(self.sums.c.sum(0), self.sums.C.sum(0))
-        return Summary(self.basis, algebra.absorb_sums(algebra.prior_moments(total.C), total))
+    @property
+    def total(self) -> Sums:
+        return Sums(self.sums.c.sum(0), self.sums.C.sum(0))
 
 
 @dataclass(frozen=True)
@@ -177,9 +176,13 @@ class Memory:
 
     def summary(self, basis: Basis) -> Summary:
         """The posterior given all rows, on inducing points that share the archive's prior."""
-        return self._archived(basis).absorb(self.rows)
+        if self.archive is None or not len(self.rows):
+            return self._archived(basis).absorb(self.rows)
+        sums = algebra.add_sums(self.archive.moved(basis).total, basis.sums(self.rows))
+        return Summary(basis, algebra.implied_moments(sums))
 
     def _archived(self, basis: Basis) -> Summary:
+        """The posterior given the archived rows alone."""
         if self.archive is None:
-            return Summary(basis, algebra.prior_moments(basis.lower))
-        return self.archive.moved(basis).summary()
+            return Summary.of_prior(basis)
+        return Summary(basis, algebra.implied_moments(self.archive.moved(basis).total))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..ovc.pivoting import select_pivots
+from ..ovc.pivoting import Pivoting
 from ..ovc.stream import Stream
 from ..ovc.summary import Summary
 from .module_prior import ModulePrior
@@ -71,7 +71,7 @@ def merged(ours: State, theirs: State, settings: Settings) -> State:
             inputs = torch.cat([inputs, theirs.basis.inputs])
             covariance = prior.inducing_covariance(prior.embed(inputs).features)
             size = len(torch.unique(inputs, dim=0)) if settings.policy.tolerance else len(inputs)
-            inputs = inputs[select_pivots(covariance, min(size, settings.policy.budget))]
+            inputs = inputs[Pivoting(covariance).order[: min(size, settings.policy.budget)]]
         basis = Summary.of_nothing(prior, inputs).basis
         archive = replace(archive, basis=replace(archive.basis, prior=prior)).moved(basis)
         if ours.memory.archive is not None:

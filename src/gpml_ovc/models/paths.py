@@ -1,11 +1,12 @@
 """Posterior function draws, plugged into BoTorch's `draw_matheron_paths`."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
 from botorch.exceptions.errors import UnsupportedError
-from botorch.sampling.pathwise.paths import SamplePath
+from botorch.sampling.pathwise.paths import GeneralizedLinearPath, SamplePath
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths, MatheronPath
 from botorch.sampling.pathwise.prior_samplers import (
     DrawKernelFeaturePaths,
@@ -14,13 +15,19 @@ from botorch.sampling.pathwise.prior_samplers import (
 from botorch.sampling.pathwise.utils import GetTrainInputs
 from torch import Tensor
 
-from ..ovc.linalg import dot, unwhiten_dual, whiten
+from ..ovc.linalg import chunk_size, dot, unwhiten_dual, whiten
 from ..ovc.process import Process
 from . import outcomes
 from .module_prior import ModulePrior
 
 if TYPE_CHECKING:
     from .online_gp import OnlineVariationalGP
+
+
+def _in_chunks(function: Callable[[Tensor], Tensor], features: Tensor, width: int) -> Tensor:
+    """A function of each point that makes `width` numbers for it, a few points at a time."""
+    step = max(chunk_size(features) // (4 * width * max(features.shape[:-2].numel(), 1)), 16)
+    return torch.cat([function(part) for part in features.split(step, dim=-2)], dim=-1)
 
 
 class _Paths(SamplePath):
@@ -31,12 +38,14 @@ class _Paths(SamplePath):
 class _PriorPaths(_Paths):
     """Draws of f - μ from random features, in the units of the GP, given raw inputs."""
 
-    def __init__(self, prior: ModulePrior, centred: SamplePath) -> None:
+    def __init__(self, prior: ModulePrior, centred: GeneralizedLinearPath) -> None:
         super().__init__()
         self.prior, self.centred = prior, centred
 
     def at_features(self, features: Tensor) -> Tensor:
-        return self.prior.scale * self.centred(features)
+        # Its own `forward` would copy the random features once for each draw.
+        weights = self.prior.scale * self.centred.weight
+        return _in_chunks(lambda part: dot(self.centred.feature_map(part), weights), features, 1024)
 
     def forward(self, x: Tensor) -> Tensor:
         points = self.prior.embed_query(x.to(torch.float64))
@@ -66,8 +75,13 @@ class _UpdatePaths(_Paths):
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.prior.embed_query(x.to(torch.float64)).features
-        pairs = zip(self.process.crosses(features), self.weights, strict=True)
-        return sum((dot(*pair) for pair in pairs), features.new_zeros(()))
+        if not self.weights:
+            return features.new_zeros(())
+
+        def at(part: Tensor) -> Tensor:
+            return reduce(torch.add, map(dot, self.process.crosses(part), self.weights))
+
+        return _in_chunks(at, features, self.weights[0].shape[-1])
 
 
 class _Unwarp(torch.nn.Module):

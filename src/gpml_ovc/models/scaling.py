@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..ovc.arrays import ArrayLike, as_noise
 from ..ovc.rows import Rows, as_rows, observed, require_unbatched
-from . import defaults, observations, outcomes, storage
+from . import defaults, observations, outcomes
 from .base import StatefulModule
 from .module_prior import ModulePrior, Modules, Targets, split_outcome_transform
 from .state import State
@@ -56,12 +56,13 @@ class ScaledModule(StatefulModule):
             return state.update(replace(rows, noise=noise), self._settings, hold_all=True)
 
         self._scale_and_absorb(modules, known, absorb)
+        if targets.needs_noise and Yvar is not None and len(rows):
+            noise = (self._state.held_rows().noise / self._state.prior.noise_unit).to(self._like)
+            modules.likelihood.noise_covar.noise = noise.to(torch.float64, copy=True)
+            if "likelihood" in given:
+                given["likelihood"].get_submodule("noise_covar").noise = noise
         if given:
             self._thaw(**given)
-        if targets.needs_noise and Yvar is not None and len(rows):
-            noise = self._state.held_rows().noise / self._state.prior.noise_unit
-            self.likelihood.noise_covar.noise = noise.to(self._like)
-            self._restore(storage.pack(self._state))
 
     def _absorb_first(
         self, x: Tensor, Y: ArrayLike, Yvar: ArrayLike | None, row_arguments: dict[str, ArrayLike]
@@ -114,7 +115,11 @@ class ScaledModule(StatefulModule):
         """Take out the held rows that a mask flags, and any mark that they left on the scales."""
         rest, count = state.keeping(~dropped, self._settings.half_life), self._settings.scaled_on
         if not (dropped[:count].any() and self._is_scaled_on(state, count)):
-            self._state = rest.rebuilt(state.prior)
+            is_recent = len(rest.memory.rows) == len(state.memory.rows)
+            is_unmarked = state.prior.observer is None and rest.stream.recent.weight is None
+            self._state = (
+                rest.reconditioned() if is_recent and is_unmarked else rest.rebuilt(state.prior)
+            )
             return
         self._rescale(Modules(self._modules), rest.held_rows(), rest.rebuilt)
         if len(rest.held_rows()) < SETTLED_ROWS <= count:

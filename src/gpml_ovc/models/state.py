@@ -136,8 +136,7 @@ class State:
     def condition(self, rows: Rows, process: Process | None = None) -> "State":
         """Condition exactly on rows. `process` is the result, if the caller has it already."""
         if process is None:
-            rows, prediction = sites.with_prediction(self.prior.observer, self.process, rows)
-            process = self.process.condition(rows, prediction)
+            rows, process = sites.condition(self.prior.observer, self.process, rows)
         return replace(self, conditioned=(*self.conditioned, rows), process=process)
 
     def settled(self, settings: Settings) -> "State":
@@ -162,7 +161,9 @@ class State:
             ages = torch.arange(len(rows), -1, -1, dtype=rows.y.dtype, device=rows.y.device)
             factors = torch.exp2(-ages / settings.half_life).clamp_min(1e-60)
             rows, factor = replace(rows, weight=factors[1:]), factors[0].item()
-            stream, memory = stream.faded(factor), memory.faded(factor)
+            # Rows are folded in about once in `num_recent`, which undoes what makes fading cheap.
+            is_often = settings.policy.move and 6 * len(rows) <= settings.policy.num_recent
+            stream, memory = stream.faded(factor, is_often), memory.faded(factor)
 
         policy, observer = settings.policy, self.prior.observer
         if not (count := stream.num_due(len(rows), policy)):
@@ -198,15 +199,20 @@ class State:
         inputs = self.basis.inputs if inducing_points is None else inducing_points
         summary, memory, recent = Summary.of_nothing(prior, inputs), self.memory, self.stream.recent
         if self.stream.blank:
-            recent = sites.against(prior.observer, Process.of(summary), recent)
+            recent, process = sites.condition(prior.observer, Process.of(summary), recent)
+            stream = Stream(summary, recent, True, process)
         else:
             if prior is not self.prior:
                 noise_ratio = (self.prior.learnt_noise / prior.learnt_noise).nan_to_num(1.0)
                 memory = memory.carried(summary.basis, noise_ratio)
             memory, recent = memory.revisited(summary.basis, recent, prior.observer)
-            summary = memory.summary(summary.basis)
-        stream = Stream.of(summary, recent, self.stream.blank)
+            stream = Stream.of(memory.summary(summary.basis), recent, blank=False)
         return State.of(prior, stream, memory, self.tally, self.conditioned)
+
+    def reconditioned(self) -> "State":
+        """`rebuilt`, for when only Gaussian rows outside the summary have changed."""
+        stream = Stream.of(self.stream.summary, self.stream.recent, self.stream.blank)
+        return State.of(self.prior, stream, self.memory, self.tally, self.conditioned)
 
     def keeping(self, kept: Tensor, half_life: float = math.inf) -> "State":
         """The state, still to be `rebuilt`, with only the held rows that a mask flags."""

@@ -19,12 +19,16 @@ from torch import Tensor
 
 from .linalg import (
     add_diagonal,
+    blocks,
     cholesky,
     diagonal_signs,
     dot,
     eye_like,
     gram,
     inner,
+    invert_lower,
+    reverse_cholesky,
+    triangular_inner,
     unwhiten_dual,
     whiten,
 )
@@ -87,11 +91,17 @@ def implied_sums(moments: Moments) -> Sums:
     return Sums(dot(precision, moments.mean), add_diagonal(precision, -1.0))
 
 
+def implied_moments(sums: Sums) -> Moments:
+    """q(v) given c̃ and C̃, with a lower-triangular root."""
+    root = invert_lower(reverse_cholesky(add_diagonal(sums.C, 1.0)))
+    return Moments(dot(root, dot(root.mT, sums.c)), root)
+
+
 def absorb_sums(moments: Moments, sums: Sums) -> Moments:
-    """Add c̃ and C̃ to those behind q(v), in O(M³)."""
+    """Add c̃ and C̃ to those behind q(v), in O(M³). A lower-triangular root stays so."""
     mean, root = moments
-    # W′ = W G⁻ᵀ, where G Gᵀ = I + Wᵀ C̃ W
-    root = whiten(root, cholesky(add_diagonal(gram(root, sums.C @ root), 1.0)))
+    # W′ = W R⁻¹, where Rᵀ R = I + Wᵀ C̃ W
+    root = unwhiten_dual(root, reverse_cholesky(add_diagonal(gram(root, sums.C @ root), 1.0)))
     # m′ = m + S′ (c̃ - C̃ m)
     return Moments(mean + dot(root, dot(root.mT, sums.c - dot(sums.C, mean))), root)
 
@@ -111,12 +121,51 @@ def absorb(moments: Moments, features: Tensor, residuals: Tensor, noise: Tensor)
     return Moments(mean + dot(gain, surprise.squeeze(-2)), change.add_(root))
 
 
-def discount(moments: Moments, factor: float) -> Moments:
-    """Multiply c̃ and C̃ by γ < 1, which moves q(v) back toward the prior."""
+def absorb_lower(moments: Moments, features: Tensor, residuals: Tensor, noise: Tensor) -> Moments:
+    """`absorb`, for an unbatched root that is lower-triangular and must stay so.
+
+    W′ = W T, where T Tᵀ = (I + Aᵀ A)⁻¹. Take the columns in blocks j from last to first, with
+    N = I + Σ A_i A_iᵀ and P = Σ W_i A_iᵀ summed over the blocks i after j. Then
+
+        W′_j = (W_j - P N⁻¹ A_j) R⁻¹,  where Rᵀ R = I + A_jᵀ N⁻¹ A_j.
+    """
+    (mean, root), scale, size = moments, noise.rsqrt(), len(moments.mean)
+    A = triangular_inner(features, root, transposed=True).mul_(scale.unsqueeze(-1))
+    N, P, result = eye_like(A.mT), A.new_zeros(size, len(A)), root.new_zeros(size, size)
+    for start, stop in reversed(blocks(size) if root.is_cpu else [(0, size)]):
+        U, W = A[:, start:stop].mT, root[start:, start:stop]
+        columns = W
+        if stop < size:
+            G = cholesky(N)
+            U = whiten(U, G)
+            columns = W.addmm(P[start:], unwhiten_dual(U, G).mT, alpha=-1)
+        R = reverse_cholesky(add_diagonal(inner(U, U), 1.0))
+        result[start:, start:stop] = unwhiten_dual(columns, R)
+        N.addmm_(A[:, start:stop], A[:, start:stop].mT)
+        P[start:].addmm_(W, A[:, start:stop].mT)
+    # m′ = m + P N⁻¹ Σ^-½ (y - μ - Φ m)
+    surprise, G = (residuals - features @ mean) * scale, cholesky(N)
+    return Moments(mean + P @ unwhiten_dual(whiten(surprise, G), G), result)
+
+
+def discount(moments: Moments, factor: float, is_principal: bool = False) -> Moments:
+    """Multiply c̃ and C̃ by γ < 1, which moves q(v) back toward the prior.
+
+    That costs O(M³). A root with orthogonal columns, as from `principal`, costs O(M²) and stays so.
+    """
     mean, root = moments
     # S′ = (γ S⁻¹ + (1 - γ) I)⁻¹ = W (γ I + (1 - γ) Wᵀ W)⁻¹ Wᵀ, and m′ = m - (1 - γ) S′ m
-    root = whiten(root, cholesky(add_diagonal((1 - factor) * gram(root, root), factor)))
+    if is_principal:
+        root = root * (factor + (1 - factor) * root.square().sum(0)).rsqrt()
+    else:
+        root = whiten(root, cholesky(add_diagonal((1 - factor) * gram(root, root), factor)))
     return Moments(mean - (1 - factor) * dot(root, dot(root.mT, mean)), root)
+
+
+def principal(moments: Moments) -> Moments:
+    """The same q(v), with the columns of its root along the principal axes."""
+    mean, root = moments
+    return Moments(mean, root @ torch.linalg.eigh(gram(root, root)).eigenvectors)
 
 
 def extend_cholesky(lower: Tensor, below: Tensor, corner: Tensor) -> Tensor:
@@ -157,5 +206,5 @@ def project(moments: Moments, basis: Tensor) -> Moments:
     equations[:old, new] = mean
     equations[:old] = torch.linalg.solve(root, equations[:old])
     triangle = torch.linalg.qr(equations, mode="r").R
-    root = torch.linalg.solve_triangular(triangle[:new, :new], eye_like(basis), upper=True)
+    root = invert_lower(triangle[:new, :new].mT).mT
     return Moments(root @ triangle[:new, new], root)

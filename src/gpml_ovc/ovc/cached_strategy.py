@@ -12,7 +12,6 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.variational import VariationalStrategy
 from linear_operator.operators import (
     AddedDiagLinearOperator,
-    DiagLinearOperator,
     LinearOperator,
     SumLinearOperator,
     TriangularLinearOperator,
@@ -30,7 +29,7 @@ from .reuse import reuse
 from .rows import Rows
 from .snapshot import Snapshot, detached
 from .summary import Basis, Summary
-from .training import Marginals, kernel_blocks
+from .training import joint_correction, kernel_blocks, marginal_correction
 
 
 @dataclass(frozen=True)
@@ -94,20 +93,16 @@ class CachedStrategy(VariationalStrategy):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
-        """The stock equations. A training step needs only marginals, and takes a faster route."""
+        """The stock equations. A training step takes a faster route."""
         size, q = inducing_points.shape[-2], (inducing_values, variational_inducing_covar)
-        if not (self.training and diag and size < x.shape[-2]) or settings.trace_mode.on():
+        if not (self.training and diag) or settings.trace_mode.on():
             return super().forward(x, inducing_points, *q, diag=diag, **kwargs)
         prior = self.model.forward(torch.cat([inducing_points, x], dim=-2), **kwargs)
         among, cross, own = kernel_blocks(prior.lazy_covariance_matrix, size)
-        lower = cholesky(add_diagonal(among.double(), self.jitter_val)).to(cross)
-        if variational_inducing_covar is None:
-            change = -eye_like(lower)
-        else:
-            change = add_diagonal(variational_inducing_covar.to_dense(), -1.0)
-        change = change.expand(*inducing_values.shape, size)
-        shift, variance = Marginals.apply(cross, lower, inducing_values, change)
-        covariance = SumLinearOperator(own, DiagLinearOperator(variance + self.jitter_val))
+        lower = cholesky(add_diagonal(among.double(), self.jitter_val))
+        correction = marginal_correction if size < x.shape[-2] else joint_correction
+        shift, change = correction(cross, lower, *q)
+        covariance = SumLinearOperator(own.add_jitter(self.jitter_val), change)
         return MultivariateNormal(prior.mean[..., size:] + shift, covariance)
 
     def _predict(self, x: Tensor, cache: Cache) -> MultivariateNormal:

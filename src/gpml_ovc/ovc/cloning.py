@@ -68,7 +68,11 @@ def _clone(value: Any, memo: dict[int, Any]) -> Any:
                 contents[name] = _clone(entry, memo)
         module.__setstate__(contents)
         return module
-    return deepcopy(value, memo)
+    copy = deepcopy(value, memo)
+    if isinstance(value, torch.jit.ScriptModule):  # its copies are not parameters of their own
+        for original, parameter in zip(value.parameters(), copy.parameters(), strict=True):
+            parameter.detach_().requires_grad_(original.requires_grad)
+    return copy
 
 
 @lru_cache(maxsize=256)

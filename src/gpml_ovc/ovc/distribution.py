@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .algebra import Moments
-from .linalg import add_diagonal, cholesky, dot, eye_like, lower_root
+from .linalg import add_diagonal, cholesky, dot, invert_lower, reverse_cholesky
 
 
 class OVCVariationalDistribution(_VariationalDistribution):
@@ -33,7 +33,7 @@ class OVCVariationalDistribution(_VariationalDistribution):
 
     def forward(self) -> MultivariateNormal:
         _IN_USE.add(self)
-        return as_normal(self.variational_mean, _invert(_decode(self.raw_precision_root)))
+        return as_normal(self.variational_mean, invert_lower(_decode(self.raw_precision_root)))
 
     def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
         mean = prior_dist.mean
@@ -48,13 +48,13 @@ class OVCVariationalDistribution(_VariationalDistribution):
             return
         R = _decode(raw.detach().to(torch.float64))
         with torch.enable_grad():
-            lower = _invert(R)
+            lower = invert_lower(R)
             S = (lower @ lower.mT).requires_grad_()
             encoded = encode_covariance_root(cholesky(S))
             (dS,) = torch.autograd.grad(encoded, S, raw.grad.to(torch.float64))
         # (I + C̃)′ = I + C̃ + 2ρ ∂L/∂S, and m′ = m - ρ S′ ∂L/∂m
-        R = cholesky((R.mT @ R + rate * (dS + dS.mT)).flip(-2, -1)).flip(-2, -1).mT
-        lower = _invert(R)
+        R = reverse_cholesky(R.mT @ R + rate * (dS + dS.mT))
+        lower = invert_lower(R)
         mean.grad = dot(lower, dot(lower.mT, mean.grad.to(torch.float64))).to(mean.dtype)
         raw.grad = ((raw.detach() - _encode(R)) / rate).to(raw.dtype)
 
@@ -68,13 +68,9 @@ def _encode(R: Tensor) -> Tensor:
     return add_diagonal(R.tril(-1) / diagonal.unsqueeze(-1), diagonal.abs().log())
 
 
-def _invert(lower: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, eye_like(lower), upper=False)
-
-
 def encode_covariance_root(lower: Tensor) -> Tensor:
     """The `raw_precision_root` of the covariance with this lower-triangular root."""
-    return _encode(_invert(lower))
+    return _encode(invert_lower(lower))
 
 
 _IN_USE: "WeakSet[OVCVariationalDistribution]" = WeakSet()
@@ -109,32 +105,32 @@ def read_moments(q: torch.distributions.Distribution) -> Moments:
     return Moments(mean, root.to_dense().to(torch.float64))
 
 
-def write_moments(distribution: _VariationalDistribution, moments: Moments) -> Tensor:
-    """Set a distribution's parameters in place. Returns the covariance's Cholesky factor."""
-    lower = lower_root(moments.root)
+def write_moments(distribution: _VariationalDistribution, moments: Moments) -> None:
+    """Set a distribution's parameters in place, from a lower-triangular root."""
     noise, distribution.mean_init_std = distribution.mean_init_std, 0.0
     try:
-        distribution.initialize_variational_distribution(as_normal(moments.mean, lower))
+        distribution.initialize_variational_distribution(as_normal(*moments))
     finally:
         distribution.mean_init_std = noise
-    return lower
 
 
 def from_stock_parameters(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our parameters from a stock distribution's. Anything unknown comes back unchanged."""
     values = {name: value.to(torch.float64) for name, value in parameters.items()}
     if "chol_variational_covar" in values:
-        R = _invert(values["chol_variational_covar"].tril())
+        R = invert_lower(values["chol_variational_covar"].tril())
     elif "_variational_stddev" in values:
         R = torch.diag_embed(1 / values["_variational_stddev"])
     elif "natural_tril_mat" in values:
         R = values["natural_tril_mat"].tril()
     elif "natural_mat" in values:
-        R = cholesky(-2 * values["natural_mat"].flip(-2, -1)).flip(-2, -1).mT
+        R = reverse_cholesky(-2 * values["natural_mat"])
     else:
         return parameters
     if "natural_vec" in values:
-        values["variational_mean"] = dot(_invert(R), dot(_invert(R).mT, values["natural_vec"]))
+        values["variational_mean"] = dot(
+            invert_lower(R), dot(invert_lower(R).mT, values["natural_vec"])
+        )
     dtype = next(iter(parameters.values())).dtype
     return {
         "variational_mean": values["variational_mean"].to(dtype),

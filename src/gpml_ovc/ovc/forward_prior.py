@@ -18,6 +18,7 @@ from gpytorch.likelihoods import (
 from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
+from .cloning import submodules
 from .kernels import as_function, expand_batches
 from .prior import Points, Prior
 from .rows import Rows
@@ -129,7 +130,7 @@ def gaussian_noise(
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics for a while, without clearing any cache."""
-    training = [module for module in model.modules() if module.training]
+    training = [module for module in submodules(model) if module.training]
     try:
         for module in training:
             module.training = False

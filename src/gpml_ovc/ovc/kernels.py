@@ -1,15 +1,15 @@
 """GPyTorch kernels as plain functions of float64 tensors.
 
-RBF, Matérn and linear kernels, with their scalings, sums and products, are evaluated directly, from
-hyperparameters that are read once. That is several times faster than the modules, and gives
-Matérn-½ the exact distances that it needs near zero. Any other kernel runs its own `forward`.
+RBF, Matérn, linear and categorical kernels, with their scalings, sums and products, are evaluated
+directly, from hyperparameters that are read once. That is several times faster than the modules,
+and gives Matérn-½ the exact distances that it needs near zero. Any other kernel runs its `forward`.
 """
 
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Protocol, cast
 
 import torch
@@ -43,7 +43,7 @@ def as_function(
         select: Whether its `active_dims` are still to be applied.
     """
     if select and _overrides(kernel, "__call__"):
-        return _Module(kernel, dtype, scale, kernel.batch_shape)
+        return _Module(partial(_call, kernel), dtype, scale, kernel.batch_shape)
     columns = kernel.active_dims if select else None
     # By its methods, since a subclass that overrides one may compute anything.
     is_own = kernel._batch_shape or _overrides(kernel, "__call__", "covar_dist")
@@ -63,9 +63,18 @@ def as_function(
         function = Stationary(nu, stretch / kernel.lengthscale[0].to(torch.float64), scale)
     elif kind is kernels.LinearKernel.forward:
         function = _Linear(scale * kernel.variance[0].to(torch.float64))
+    elif getattr(kind, "__module__", None) == "botorch.models.kernels.categorical":  # not imported
+        function = _Categorical(kernel.lengthscale[0].to(torch.float64), scale)
     else:
         function = _Module(kernel.forward, dtype, scale, kernel.batch_shape)
     return function if columns is None else _OnColumns(function, columns)
+
+
+def _call(kernel: kernels.Kernel, a: Tensor, b: Tensor, diag: bool = False) -> Tensor:
+    """A kernel as a model calls it. Some overrides of `__call__` fail under `diag=True`."""
+    if not diag:
+        return kernel(a, b)
+    return torch.cat([kernel(part).diagonal(dim1=-2, dim2=-1) for part in a.split(256, -2)], -1)
 
 
 def _overrides(kernel: kernels.Kernel, *names: str) -> bool:
@@ -82,6 +91,23 @@ class _Linear:
 
     def diagonal(self, a: Tensor) -> Tensor:
         return (a.square() * self.variance).sum(-1)
+
+
+@dataclass(frozen=True)
+class _Categorical:
+    """s² exp(-mean_i [a_i ≠ b_i] / l_i). BoTorch's makes an `n x n x d` tensor for a diagonal."""
+
+    lengthscale: Tensor  # one, or one per column
+    variance: Tensor
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        width = a.shape[-1]
+        factors = (-1 / (width * self.lengthscale)).exp().expand(width)
+        columns = zip(a.unsqueeze(-2).unbind(-1), b.unsqueeze(-3).unbind(-1), factors, strict=True)
+        return reduce(torch.mul, (f.where(u != v, 1.0) for u, v, f in columns), self.variance)
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return self.variance.expand(a.shape[:-1])
 
 
 @dataclass(frozen=True)

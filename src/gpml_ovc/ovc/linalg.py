@@ -3,7 +3,6 @@
 Features are stored one row per point, so triangular solves act on rows.
 """
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 from itertools import pairwise
@@ -27,6 +26,8 @@ def add_diagonal(matrix: Tensor, diagonal: Tensor | float) -> Tensor:
     """Return `matrix + diag(diagonal)`, broadcasting their batches."""
     if isinstance(diagonal, Tensor) and diagonal.dim() > 1:
         return matrix + torch.diag_embed(diagonal.expand(*diagonal.shape[:-1], matrix.shape[-1]))
+    if isinstance(diagonal, float) and not diagonal:
+        return matrix
     result = matrix.clone()
     result.diagonal(dim1=-2, dim2=-1).add_(diagonal)
     return result
@@ -59,6 +60,11 @@ def cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor:
     )
 
 
+def reverse_cholesky(matrix: Tensor) -> Tensor:
+    """The lower-triangular R with Rᵀ R = `matrix`. Its inverse is the inverse's Cholesky factor."""
+    return cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
+
+
 def whiten(rows: Tensor, lower: Tensor) -> Tensor:
     """Map each row r to L⁻¹ r."""
     return _solve_rows(rows, lower, upper=False)
@@ -81,7 +87,9 @@ def _solve_rows(rows: Tensor, triangle: Tensor, upper: bool) -> Tensor:
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
     """Inner products of rows: `left @ rightᵀ`."""
-    if right.dim() == 2 or left.shape[:-2] == right.shape[:-2]:
+    if right.dim() == 2 < left.dim():  # matmul often fails to see that one product will do
+        return (left.flatten(0, -2) @ right.mT).view(*left.shape[:-1], len(right))
+    if left.shape[:-2] == right.shape[:-2]:
         return left @ right.mT
     return torch.einsum("...ik,...jk->...ij", left, right)  # matmul would expand both operands
 
@@ -93,31 +101,54 @@ def gram(left: Tensor, right: Tensor) -> Tensor:
     if not (is_large and left.is_cpu and left.shape == right.shape) or is_tracked(left, right):
         return left.mT @ right
     result = left.new_empty(*left.shape[:-2], size, size)
-    for start, stop in _blocks(size):
+    for start, stop in blocks(size):
         block = left[..., start:stop].mT @ right[..., :stop]
         result[..., start:stop, :stop] = block
         result[..., :start, start:stop] = block[..., :start].mT
     return result
 
 
+def add_gram(matrix: Tensor, rows: Tensor, sign: int) -> Tensor:
+    """`matrix + sign * rows @ rowsᵀ`, with one new matrix where that is possible."""
+    product = gram(rows.mT, rows.mT)
+    is_spare = product.shape == matrix.shape and not is_tracked(matrix, product)
+    return torch.add(matrix, product, alpha=sign, out=product if is_spare else None)
+
+
 def triangular_inner(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
     """`rows @ lowerᵀ`, or else `rows @ lower`. Large ones skip the blocks of zeros."""
-    if len(lower) < 512 or not rows.is_cpu:
-        return rows @ (lower if transposed else lower.mT)
+    is_large = len(lower) >= 512 or (len(lower) >= 192 and rows.numel() >= 2**17)
+    if not (is_large and rows.is_cpu):
+        return inner(rows, lower.mT if transposed else lower)
     flat = rows.flatten(0, -2)
-    parts = [
-        flat[:, start:] @ lower[start:, start:stop]
+    pairs = [
+        (flat[:, start:], lower[start:, start:stop])
         if transposed
-        else flat[:, :stop] @ lower[start:stop, :stop].mT
-        for start, stop in _blocks(len(lower))
+        else (flat[:, :stop], lower[start:stop, :stop].mT)
+        for start, stop in blocks(len(lower))
     ]
-    return torch.cat(parts, dim=-1).view(rows.shape)
+    if is_tracked(rows, lower):
+        return torch.cat([left @ right for left, right in pairs], dim=-1).view(rows.shape)
+    result = flat.new_empty(flat.shape)
+    for (start, stop), pair in zip(blocks(len(lower)), pairs, strict=True):
+        torch.mm(*pair, out=result[:, start:stop])
+    return result.view(rows.shape)
 
 
-def _blocks(size: int) -> Iterator[tuple[int, int]]:
+def invert_lower(lower: Tensor) -> Tensor:
+    """The inverse of a lower-triangular matrix. Large ones skip the blocks of zeros."""
+    if lower.shape[-1] < 192 or lower.dim() > 2 or not lower.is_cpu or is_tracked(lower):
+        return torch.linalg.solve_triangular(lower, eye_like(lower), upper=False)
+    inverse = eye_like(lower)
+    for start, stop in blocks(len(lower)):
+        inverse[start:stop, :stop] = unwhiten_dual(inverse[start:stop, :stop], lower[:stop, :stop])
+    return inverse
+
+
+def blocks(size: int) -> list[tuple[int, int]]:
     """Nearly equal ranges. They serve a CPU; a GPU would rather take one launch."""
-    count = min(size // 64, 4) if size < 1024 else 8
-    return pairwise([*(8 * (size * i // (8 * count)) for i in range(count)), size])
+    count = min(max(size // 64, 1), 4) if size < 1024 else 8
+    return list(pairwise([*(8 * (size * i // (8 * count)) for i in range(count)), size]))
 
 
 def is_tracked(*tensors: Tensor) -> bool:
@@ -127,7 +158,14 @@ def is_tracked(*tensors: Tensor) -> bool:
 
 def dot(rows: Tensor, vector: Tensor) -> Tensor:
     """Inner product of each row with a (batched) vector."""
-    return rows @ vector if vector.dim() == 1 else inner(rows, vector.unsqueeze(-2)).squeeze(-1)
+    if vector.dim() == 1:
+        return rows @ vector
+    start = 1 - rows.dim()
+    if vector.dim() >= -start > 1 and vector.shape[start:-1].numel() == 1 and rows.is_contiguous():
+        # The rows' batch shares each vector: one product, already in the result's layout.
+        product = vector.flatten(0, -2) @ rows.flatten(0, -2).mT
+        return product.view(*vector.shape[:start], *rows.shape[:-1])
+    return inner(rows, vector.unsqueeze(-2)).squeeze(-1)
 
 
 def squared_norms(rows: Tensor) -> Tensor:

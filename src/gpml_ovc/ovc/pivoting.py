@@ -3,8 +3,9 @@
 import torch
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .linalg import JITTER, cholesky, eye_like, serial_blas, whiten
+from .linalg import JITTER, invert_lower, serial_blas
 
 MARGIN = 3.0
 """A newcomer's residual variance must be this many times an incumbent's. The paper's rule is 1."""
@@ -13,33 +14,51 @@ HORIZON = 32.0
 """How far the newest rows' distribution is expected to last, in typical usages of one point."""
 
 
-def select_pivots(
-    covariance: Tensor,
-    count: int,
-    num_incumbents: int = 0,
-    margin: float = MARGIN,
-    weights: Tensor | None = None,
-) -> Tensor:
-    """Greedily pick the points of largest weighted residual variance.
+class Pivoting:
+    """Greedily picks the points of largest weighted residual variance.
 
     Args:
         covariance: The `n x n` kernel matrix of the candidates, incumbents first.
-        count: How many to pick. No point is dropped for being redundant while there is room.
         num_incumbents: How many of the first candidates are inducing points already.
         margin: The factor by which incumbents' residual variances are multiplied.
         weights: `n` non-negative factors on the residual variances.
 
-    Returns:
-        `min(count, n)` indices, in the order picked.
+    Attributes:
+        order: All n indices, in the order picked. No point is dropped for being redundant.
     """
-    priority = torch.ones_like(covariance[0]) if weights is None else weights / weights.max()
-    priority[:num_incumbents] *= margin
-    # The residual variances of D K D are those of K times D².
-    scale = priority.clamp_min(1e-30).sqrt()
-    weighted = (covariance * scale * scale.unsqueeze(-1)).to(torch.float64).numpy(force=True)
-    with serial_blas():
-        pivots = dpstrf(weighted.T, tol=0.0, lower=1, overwrite_a=1)[1]
-    return torch.as_tensor(pivots[:count] - 1, dtype=torch.long, device=covariance.device)
+
+    def __init__(
+        self,
+        covariance: Tensor,
+        num_incumbents: int = 0,
+        margin: float = MARGIN,
+        weights: Tensor | None = None,
+    ) -> None:
+        priority = torch.ones_like(covariance[0]) if weights is None else weights / weights.max()
+        priority[:num_incumbents] *= margin
+        # The residual variances of D K D are those of K times D².
+        self._variance, self._scale = covariance.diagonal(), priority.clamp_min(1e-30).sqrt()
+        weighted = (covariance * self._scale).mul_(self._scale.unsqueeze(-1)).to(torch.float64)
+        with serial_blas():
+            factor, pivots, rank, _ = dpstrf(
+                weighted.numpy(force=True).T, tol=0.0, lower=1, overwrite_a=1
+            )
+        self._steps = factor.T[:rank]  # the Cholesky factor's columns, from the diagonal on
+        self.order = torch.as_tensor(pivots - 1, dtype=torch.long, device=covariance.device)
+
+    def num_needed(self, most: int, noise: Tensor, tolerance: float) -> int:
+        """How many pivots pay their way, judged on the last `len(noise)` candidates.
+
+        The bound falls short of the evidence by about ½ Σ log(1 + unexplained variance / σ²). We
+        stop when that is a small share of its value with no inducing points, in the spirit of VIPS
+        (Pescador-Barrios et al., 2025).
+        """
+        precision = pad(noise.reciprocal(), (len(self.order) - len(noise), 0))
+        ratio, unit = (self._variance * precision)[self.order], precision / self._scale.square()
+        explained = torch.as_tensor(self._steps[:most], device=noise.device).triu()
+        explained = explained.square_().cumsum_(0).mul_(-unit[self.order])
+        gaps = explained.add_(ratio).clamp_min_(0).log1p_().sum(-1)
+        return int((gaps > tolerance * ratio.log1p().sum()).sum()) + 1
 
 
 def usage_weights(
@@ -64,13 +83,13 @@ def usage_weights(
         features: The `n x M` features of the new rows.
         covariance: Their `n x n` kernel matrix.
         precision: Their 1 / σ².
-        margin: That of `select_pivots`.
+        margin: That of `Pivoting`.
 
     Returns:
         `M + n` weights, for the incumbents and then the new rows.
     """
     # diag(L⁻ᵀ C̃ L⁻¹), with C̃ = (W Wᵀ)⁻¹ - I
-    inverse = torch.linalg.solve_triangular(lower, eye_like(lower), upper=False)
+    inverse = invert_lower(lower)
     past = torch.linalg.solve(root, inverse).square().sum(0) - inverse.square().sum(0)
     incumbents = past.clamp_min(0) + precision @ (features @ inverse).square()
     incumbents = incumbents + 1e-3 * precision.median()
@@ -81,21 +100,6 @@ def usage_weights(
     typical = incumbents.median()
     horizon = (HORIZON * typical / precision.sum()).clamp_min(1)
     return torch.cat([incumbents, (precision + horizon * others).clamp_max(margin * typical)])
-
-
-def num_needed(covariance: Tensor, pivots: Tensor, noise: Tensor, tolerance: float) -> int:
-    """How many of the pivots pay their way, judged on the last `len(noise)` candidates.
-
-    The bound falls short of the evidence by about ½ Σ log(1 + unexplained variance / σ²). We stop
-    when that is a small share of its value with no inducing points, in the spirit of VIPS
-    (Pescador-Barrios et al., 2025).
-    """
-    variance, across = covariance.diagonal()[-len(noise) :], covariance[-len(noise) :, pivots]
-    explained = whiten(across, cholesky(covariance[pivots][:, pivots])).square().cumsum(-1)
-    gaps = torch.log1p((variance.unsqueeze(-1) - explained).clamp_min(0) / noise.unsqueeze(-1)).sum(
-        0
-    )
-    return int((gaps > tolerance * torch.log1p(variance / noise).sum()).sum()) + 1
 
 
 def sample_priority(index: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class Prior(ABC):
     def embed_data(self, x: Tensor) -> Points:
         """`embed` for rows that will be kept, where one NaN would spoil the model for good."""
         points = self.embed(x)
-        if not (is_finite(points.features) and is_finite(points.mean)):
+        if not is_finite(points.features.sum() + points.mean.sum()):
             wrong = ~(points.features.isfinite().all(-1) & points.mean.isfinite())
             expected = "in the domain of the model's transforms and mean"
             reject(wrong, "the inputs", expected, x.expand(*wrong.shape, -1), "Drop that row.")

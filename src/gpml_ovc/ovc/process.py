@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from .algebra import extend_cholesky
-from .linalg import add_diagonal, cholesky, chunk_size, dot, gram, inner, squared_norms, whiten
+from .linalg import add_diagonal, add_gram, cholesky, chunk_size, dot, inner, squared_norms, whiten
 from .prior import Points, Prior, floored
 from .rows import Rows
 from .snapshot import detached
@@ -65,7 +65,18 @@ class Process:
 
     def query(self, points: Points) -> "Prediction":
         """`at`, for a user's points, whose prediction is not kept."""
-        return self.suited_to(points.features).at(points)
+        x = points.features
+        prediction = self.suited_to(x).at(points)
+        if prediction.process is self and x.dim() == 2 and len(x) < 64 and not x.requires_grad:
+            vars(self)["_last_query"] = x, prediction.crosses, prediction._factors
+        return prediction
+
+    def at_arrivals(self, rows: Rows) -> "Prediction":
+        """`at_rows`, outside any graph. A stream has often just predicted at the same inputs."""
+        prediction = self.at_rows(rows)
+        if (last := vars(self).get("_last_query")) and last[0].equal(prediction.points.features):
+            prediction._crosses, prediction._factors = last[1:]
+        return prediction
 
     def suited_to(self, x: Tensor) -> "Process":
         """This process in the form that is fastest at `... x n x d` points.
@@ -103,12 +114,11 @@ class Process:
             return self
         return (prediction or self.at_rows(rows)).observe(rows.y, self.prior.noise(rows))
 
-    def append(self, rows: Rows, prediction: "Prediction | None" = None) -> "Process":
+    def append(self, rows: Rows, prediction: "Prediction") -> "Process":
         """`condition` on unbatched rows, growing the last stage if it holds exact rows too."""
         earlier, last = self.stages[:-1], self.stages[-1] if self.stages else None
-        if not len(rows) or not isinstance(last, Stage) or last.noise is None:
+        if not isinstance(last, Stage) or last.noise is None:
             return self.condition(rows, prediction)
-        prediction = prediction or self.at_rows(rows)
         corner, noise = prediction.noisy_root(self.prior.noise(rows))
         surprise = whiten((rows.y - prediction.mean()).unsqueeze(-2), corner)
         links = zip(last.links, prediction.links(len(earlier)), strict=True)
@@ -149,7 +159,7 @@ class Process:
 class DeferredProcess(Process):
     """A summary given exact rows, conditioned on first use. Updates in a row never use it."""
 
-    def __init__(self, summary: Summary, rows: Rows, located: Located) -> None:
+    def __init__(self, summary: Summary, rows: Rows, located: Located | None = None) -> None:
         vars(self).update(prior=summary.basis.prior, _parts=(summary, rows, located))
 
     @cached_property
@@ -157,7 +167,7 @@ class DeferredProcess(Process):
     def stages(self) -> tuple[Stage | MergedStage, ...]:
         summary, rows, located = vars(self)["_parts"]
         process = Process.of(summary)
-        return process.condition(rows, process.at_located(located)).stages
+        return process.condition(rows, located and process.at_located(located)).stages
 
 
 class Prediction:
@@ -167,7 +177,7 @@ class Prediction:
         self.process, self.points = process, points
         self._links: list[Tensor] = []
         self._crosses: list[Tensor] | None = None
-        self._factors: list[Factors] | None = None
+        self._factors: list[Factors] = []
 
     @property
     def crosses(self) -> list[Tensor]:
@@ -215,9 +225,9 @@ class Prediction:
         return self.points.mean + self.process.expand(self.points.features, weights).squeeze(-1)
 
     def factors(self) -> list[Factors]:
-        if self._factors is None:
+        if not self._factors:
             pairs = zip(self.process.stages, self.crosses, strict=True)
-            self._factors = [stage.factors(cross) for stage, cross in pairs]
+            self._factors[:] = [stage.factors(cross) for stage, cross in pairs]
         return self._factors
 
     def signed_factors(self) -> list[tuple[int, Tensor]]:
@@ -244,7 +254,15 @@ class Prediction:
             return self.variance().unsqueeze(-1)
         covariance = self.process.prior.covariance(self.points.features)
         for sign, factor in self.signed_factors():
-            covariance = torch.add(covariance, gram(factor.mT, factor.mT), alpha=sign)
+            covariance = add_gram(covariance, factor, sign)
+        return covariance
+
+    def covariance_rows(self, index: slice) -> Tensor:
+        """Some rows of the covariance, without the nugget. Each costs O(M² + n M)."""
+        features, kernel = self.points.features, self.process.prior.kernel
+        covariance = kernel(features[..., index, :], features)
+        for stage, cross in zip(self.process.stages, self.crosses, strict=True):
+            covariance = covariance - inner(stage.link(*stage.factors(cross[..., index, :])), cross)
         return covariance
 
     def links(self, count: int | None = None) -> tuple[Tensor, ...]:

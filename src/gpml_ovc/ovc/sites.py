@@ -273,19 +273,23 @@ def _needs_sites(observer: Observer | None, rows: Rows) -> bool:
     )
 
 
-def against(observer: Observer | None, process: Process, rows: Rows) -> Rows:
-    """The rows as Gaussian sites, found jointly given a process. Gaussian rows pass through."""
-    return with_prediction(observer, process, rows)[0]
+def against(observer: Observer | None, prediction: Prediction, rows: Rows) -> Rows:
+    """The rows as Gaussian sites, found jointly given a prediction at them.
 
-
-def with_prediction(
-    observer: Observer | None, process: Process, rows: Rows
-) -> tuple[Rows, Prediction | None]:
-    """`against`, and the process at the rows if that was needed: conditioning can reuse it."""
+    Gaussian rows pass through.
+    """
     if observer is None or not _needs_sites(observer, rows):
-        return rows, None
+        return rows
+    return Search(observer, Belief.of_prediction(prediction), rows).sites()
+
+
+def condition(observer: Observer | None, process: Process, rows: Rows) -> tuple[Rows, Process]:
+    """The rows as sites, and the process given them."""
+    if not len(rows):
+        return rows, process
     prediction = process.at_rows(rows)
-    return Search(observer, Belief.of_prediction(prediction), rows).sites(), prediction
+    rows = against(observer, prediction, rows)
+    return rows, process.condition(rows, prediction)
 
 
 def against_summary(

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from .linalg import (
     JITTER,
     add_diagonal,
-    eye_like,
     gram,
     inner,
+    invert_lower,
     squared_norms,
     triangular_inner,
     unwhiten_dual,
@@ -75,7 +75,7 @@ class Stage:
         return self.is_mergeable and self.maps[1] is None
 
     def whitened_factors(self, A: Tensor) -> Factors:
-        return A, None if self.root is None else A @ self.root
+        return A, None if self.root is None else inner(A, self.root.mT)
 
     def link(self, A: Tensor, B: Tensor | None) -> Tensor:
         """s Ω, from the factors at s."""
@@ -98,7 +98,7 @@ class Stage:
             lower, failed = torch.linalg.cholesky_ex(add_diagonal(-gram(root, root), 1 + _SLACK))
             if not failed:
                 return unwhiten_dual(lower.flip(0, 1).mT, self.lower).mT, None
-        return self.whitened_factors(whiten(eye_like(self.lower), self.lower))
+        return self.whitened_factors(invert_lower(self.lower).mT)
 
     @cached_property
     def is_mergeable(self) -> bool:

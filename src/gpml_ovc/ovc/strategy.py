@@ -122,7 +122,8 @@ class OVCVariationalStrategy(CachedStrategy):
                 inputs, targets, likelihood, noise, row_arguments, flat=True
             )
             if observer is not None:
-                rows = replace(sites.against(observer, self._process(cache), rows), labels=None)
+                prediction = self._process(cache).at_rows(rows)
+                rows = replace(sites.against(observer, prediction, rows), labels=None)
         model, strategy = clone({"model": self.model, "strategy": self}).values()
         model.eval()
         strategy._adopt(cache, self._exact_rows, rows)
@@ -236,8 +237,9 @@ class OVCVariationalStrategy(CachedStrategy):
     def _commit(self, stream: Stream, summary_changed: bool) -> None:
         """Write a stream's state into the parameters and buffers."""
         if summary_changed:
-            distribution = self._variational_distribution
-            lower = write_moments(distribution, stream.summary.moments)
+            stream = replace(stream, summary=stream.summary.triangular())
+            distribution, lower = self._variational_distribution, stream.summary.moments.root
+            write_moments(distribution, stream.summary.moments)
             if isinstance(distribution, MeanFieldVariationalDistribution):
                 self.correlation_root = lower / lower.norm(dim=-1, keepdim=True)
             elif (

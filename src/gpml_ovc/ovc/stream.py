@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import algebra, sites
+from . import sites
 from .arrays import as_column, reject
 from .kernels import is_sure_to_factor
 from .linalg import squared_norms, whiten
 from .observer import Observer
-from .pivoting import MARGIN, even_sample, num_needed, select_pivots, usage_weights
+from .pivoting import MARGIN, Pivoting, even_sample, usage_weights
 from .prior import Points, floored, floored_for_summary
 from .process import DeferredProcess, Process
 from .rows import Rows
@@ -112,9 +112,12 @@ class Stream:
         """The stream with more recent rows."""
         if self.blank and observer is not None:  # few rows: revisit their sites too
             prior = Process.of(self.summary)
-            recent, prediction = sites.with_prediction(observer, prior, self.recent + rows)
-            return Stream(self.summary, recent, self.blank, prior.condition(recent, prediction))
-        rows, prediction = sites.with_prediction(observer, self.process, rows)
+            recent, process = sites.condition(observer, prior, self.recent + rows)
+            return Stream(self.summary, recent, self.blank, process)
+        if not len(rows):
+            return self
+        prediction = self.process.at_arrivals(rows)
+        rows = sites.against(observer, prediction, rows)
         process = self.process.append(rows, prediction)
         return Stream(self.summary, self.recent + rows, self.blank, process)
 
@@ -161,12 +164,11 @@ class Stream:
             process.stages  # noqa: B018  (it could fail, and must do so before anything is kept)
         return Stream(summary, recent, False, process), due
 
-    def faded(self, factor: float) -> "Stream":
+    def faded(self, factor: float, is_often: bool) -> "Stream":
         """The stream with the weight of all its rows multiplied by `factor`."""
-        summary = self.summary
-        if not self.blank:
-            summary = replace(summary, moments=algebra.discount(summary.moments, factor))
-        return Stream.of(summary, self.recent.faded(factor), self.blank)
+        summary = self.summary if self.blank else self.summary.faded(factor, is_often)
+        recent = self.recent.faded(factor)
+        return Stream(summary, recent, self.blank, DeferredProcess(summary, recent))
 
 
 def is_review_due(
@@ -206,13 +208,14 @@ def elect(summary: Summary, rows: Rows, policy: Policy) -> Change | None:
         weights = usage_weights(basis.lower, root, whitened, block, precision, policy.margin)
     if policy.weights is not None:
         weights = weights * _steering(policy.weights, summary, rows, points)
-    keep = select_pivots(covariance, policy.budget, size, policy.margin, weights)
+    pivoting = Pivoting(covariance, size, policy.margin, weights)
+    keep = pivoting.order[: policy.budget]
     if not policy.move:
         keep = torch.cat([torch.arange(size, device=keep.device), keep[keep >= size]])[
             : policy.budget
         ]
     if policy.tolerance is not None and size < len(keep):
-        needed = num_needed(covariance, keep, floored(noise, block.diagonal()), policy.tolerance)
+        needed = pivoting.num_needed(len(keep), floored(noise, block.diagonal()), policy.tolerance)
         keep = keep[: max(needed, size, LEAST_SIZE)]
 
     is_new = keep >= size

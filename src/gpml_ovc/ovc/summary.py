@@ -1,16 +1,26 @@
 """Inducing points and q(v): the part of a model whose size does not grow with the data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property, reduce
-from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from . import algebra
-from .algebra import Moments
-from .linalg import JITTER, cholesky, chunk_size, dot, eye_like, inner, squared_norms, whiten
+from .algebra import Moments, Sums
+from .linalg import (
+    JITTER,
+    cholesky,
+    chunk_size,
+    dot,
+    inner,
+    invert_lower,
+    lower_root,
+    squared_norms,
+    whiten,
+)
 from .pivoting import even_sample
 from .prior import Points, Prior, floored_for_summary
 from .rows import Rows
@@ -69,7 +79,7 @@ class Basis:
     @cached_property
     def spacing(self) -> Tensor:
         """The variance that the other points leave unexplained at a typical one: 1 / (K⁻¹)_ii."""
-        return squared_norms(whiten(eye_like(self.lower), self.lower)).reciprocal().median()
+        return squared_norms(invert_lower(self.lower).mT).reciprocal().median()
 
     def is_unfamiliar(self, rows: Rows, located: Located | None = None) -> bool:
         """Whether the rows lie further from the inducing points than those do from each other.
@@ -96,6 +106,11 @@ class Basis:
             noise = floored_for_summary(self.prior.noise(chunk), at.variance, at.unexplained)
             yield at.features, chunk.y - at.points.mean, noise, at.unexplained
 
+    def sums(self, rows: Rows, located: Located | None = None) -> Sums:
+        """c̃ and C̃ of at least one row."""
+        parts = (algebra.data_sums(*chunk[:3]) for chunk in self.regression(rows, located))
+        return reduce(algebra.add_sums, parts)
+
     def moved(self, newcomers: Tensor, keep: Tensor) -> tuple["Basis", Tensor]:
         """The basis at `cat([Z, newcomers])[keep]`, and the Q of `algebra.rotate_basis`."""
         if not len(self):
@@ -113,12 +128,22 @@ class Basis:
         return Basis(self.prior, inputs, Points(*kept), lower.contiguous()), rotation
 
 
+class Form(Enum):
+    """What is known of the root of q(v). Each kind makes some step cheaper."""
+
+    ANY = auto()
+    PRIOR = auto()  # the identity, with a mean of zero
+    LOWER = auto()  # lower-triangular, and to be kept so: GPyTorch's distributions store that
+    PRINCIPAL = auto()  # with orthogonal columns
+
+
 @dataclass(frozen=True)
 class Summary:
     """A sparse posterior: q(v) on a basis."""
 
     basis: Basis
     moments: Moments
+    form: Form = Form.ANY
 
     @classmethod
     def of_nothing(cls, prior: Prior, inputs: Tensor) -> "Summary":
@@ -128,7 +153,11 @@ class Summary:
             basis = Basis(prior, inputs, Points(inputs, inputs.new_empty(0)), lower)
         else:
             basis = Basis.at(prior, inputs)
-        return cls(basis, algebra.prior_moments(basis.lower))
+        return cls.of_prior(basis)
+
+    @classmethod
+    def of_prior(cls, basis: Basis) -> "Summary":
+        return cls(basis, algebra.prior_moments(basis.lower), Form.PRIOR)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -141,18 +170,39 @@ class Summary:
 
     def absorb(self, rows: Rows, located: Located | None = None) -> "Summary":
         """Add rows, leaving the inducing points where they are."""
-        moments = self.moments
-        chunks = (chunk[:3] for chunk in self.basis.regression(rows, located))
-        if len(rows) >= len(self.basis) > 0:
-            sums = reduce(algebra.add_sums, starmap(algebra.data_sums, chunks))
-            moments = algebra.absorb_sums(moments, sums)
-        elif len(rows):
-            moments = algebra.absorb(moments, *next(chunks))
-        return replace(self, moments=moments)
+        basis, moments, form = self.basis, self.moments, self.form
+        if not len(rows):
+            return self
+        is_lower = form is Form.LOWER and not (self.batch_shape or rows.batch_shape)
+        if len(rows) < len(basis) or not len(basis):
+            step = algebra.absorb_lower if is_lower else algebra.absorb
+            moments = step(moments, *next(basis.regression(rows, located))[:3])
+        elif form is Form.PRIOR:
+            moments = algebra.implied_moments(basis.sums(rows, located))
+        else:
+            moments = algebra.absorb_sums(moments, basis.sums(rows, located))
+        return Summary(basis, moments, Form.LOWER if is_lower else Form.ANY)
+
+    def triangular(self) -> "Summary":
+        """The same posterior, with a lower-triangular root."""
+        if self.form is Form.LOWER:
+            return self
+        mean, root = self.moments
+        return Summary(self.basis, Moments(mean, lower_root(root)), Form.LOWER)
+
+    def faded(self, factor: float, is_often: bool) -> "Summary":
+        """With c and C times `factor`. `is_often` says that more such steps will follow."""
+        moments, is_principal = self.moments, self.form is Form.PRINCIPAL
+        if is_often and not is_principal:
+            moments, is_principal = algebra.principal(moments), True
+        moments = algebra.discount(moments, factor, is_principal)
+        return Summary(self.basis, moments, Form.PRINCIPAL if is_principal else Form.ANY)
 
     def moved(self, newcomers: Tensor, keep: Tensor) -> "Summary":
         """Project c and C onto the inducing points `cat([Z, newcomers])[keep]`."""
         basis, rotation = self.basis.moved(newcomers, keep)
+        if self.form is Form.PRIOR:
+            return Summary.of_prior(basis)
         return Summary(basis, algebra.project(self.moments, rotation))
 
     def moved_to(self, inputs: Tensor) -> "Summary":

@@ -4,12 +4,17 @@ from typing import Any
 
 import torch
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from linear_operator.operators import LinearOperator
+from linear_operator.operators import (
+    CholLinearOperator,
+    DiagLinearOperator,
+    LinearOperator,
+    MatmulLinearOperator,
+)
 from torch import Tensor
 
 from .forward_prior import is_one_kernel_call
 from .kernels import as_function, is_smooth_stationary
-from .linalg import dot, gram, unwhiten_dual, whiten
+from .linalg import add_diagonal, dot, eye_like, gram, unwhiten_dual, whiten
 
 
 def kernel_blocks(covariance: LinearOperator, size: int) -> tuple[Tensor, Tensor, LinearOperator]:
@@ -27,6 +32,31 @@ def kernel_blocks(covariance: LinearOperator, size: int) -> tuple[Tensor, Tensor
     else:
         among, across = (LazyEvaluatedKernelTensor(a, u, kernel=module).to_dense() for a in (u, x))
     return among, across, LazyEvaluatedKernelTensor(x, x, kernel=module)
+
+
+def joint_correction(
+    cross: Tensor, lower: Tensor, mean: Tensor, covariance: LinearOperator | None
+) -> tuple[Tensor, LinearOperator]:
+    """Φ m and Φ (S - I) Φᵀ, which q(v) = N(m, S) adds to the prior, from K_xu and a float64 L."""
+    features = whiten(cross.double(), lower).to(cross)
+    if isinstance(covariance, CholLinearOperator) and not covariance.upper:
+        root = covariance.root.to_dense()  # the operator's own product takes twice as long
+        spread = root @ (features @ root).mT
+    else:
+        spread = 0.0 if covariance is None else covariance @ features.mT
+    shift = dot(features, mean)
+    return shift, MatmulLinearOperator(features.expand(*shift.shape, -1), spread - features.mT)
+
+
+def marginal_correction(
+    cross: Tensor, lower: Tensor, mean: Tensor, covariance: LinearOperator | None
+) -> tuple[Tensor, LinearOperator]:
+    """`joint_correction` on the diagonal alone, as GPyTorch has it for more rows than points."""
+    lower = lower.to(cross)
+    change = -eye_like(lower) if covariance is None else add_diagonal(covariance.to_dense(), -1.0)
+    change = change.expand(*mean.shape, mean.shape[-1])
+    shift, variance = Marginals.apply(cross, lower, mean, change)
+    return shift, DiagLinearOperator(variance)
 
 
 class Marginals(torch.autograd.Function):
