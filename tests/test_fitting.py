@@ -205,3 +205,11 @@ def test_a_kernel_whose_call_refuses_a_diagonal():
     )
     plain = online_gp(x, y, covar_module=gpytorch.kernels.RBFKernel())
     assert_close(gp.posterior(test).variance, plain.posterior(test).variance)
+
+
+def test_a_default_model_just_past_its_exact_size_is_fitted_as_the_exact_gp_is():
+    (x, y), test = data(300), rand(50, 2)
+    sparse, exact = (OnlineVariationalGP(x, y, inducing_points=size).fit() for size in (None, 300))
+    assert_close(list(sparse.parameters()), list(exact.parameters()), atol=1e-6, rtol=0)
+    assert len(sparse.inducing_points) < 100
+    assert_moments(sparse.posterior(test), exact.posterior(test), 0.03)

@@ -112,8 +112,13 @@ def fit_sequence(problem: Problem, max_steps: int) -> None:
 def fit_sparse(problem: Problem, relocate: bool, max_steps: int) -> Tensor:
     """Maximise the bound. Returns the inducing points, new ones if `relocate`."""
     policy = problem.settings.policy
+    is_automatic = relocate and policy.tolerance is not None
+    if is_automatic and problem.rows.labels is None and len(problem.rows) <= 1.25 * policy.budget:
+        # The points can come close to the exact GP, whose likelihood costs less than their bound.
+        fit_exact(problem, max_steps)
+        return problem.pivots(policy)
     rough = problem.sample(max(1024, 2 * len(problem.inducing_points)))
-    if relocate and policy.tolerance is not None:  # too few points would hide any fine structure
+    if is_automatic:  # too few points would hide any fine structure
         rough.inducing_points = rough.pivots(replace(policy, tolerance=None))
     _choose_start(rough)
     rough.descend(min(max_steps, 15), 1e-3)
