@@ -25,7 +25,7 @@ from gpml_ovc import (
     PairwiseLikelihood,
     qOnlineKnowledgeGradient,
 )
-from gpml_ovc.ovc.sites import SiteError
+from gpml_ovc.ovc.search import SiteError
 
 from .cases import (
     UserGP,

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .likelihoods import PairwiseLikelihood as PairwiseLikelihood
     from .models.online_gp import OnlineVariationalGP as OnlineVariationalGP
     from .models.outputs import IndependentOutputs as IndependentOutputs
-    from .ovc.sites import SiteError as SiteError
+    from .ovc.search import SiteError as SiteError
     from .ovc.strategy import OVCVariationalStrategy as OVCVariationalStrategy
 
 _MODULES = {
@@ -44,7 +44,7 @@ _MODULES = {
     "TaskKernel": ".gpml.kernel",
     "Tasks": ".gpml.tasks",
     "IndependentOutputs": ".models.outputs",
-    "SiteError": ".ovc.sites",
+    "SiteError": ".ovc.search",
     "OVCVariationalStrategy": ".ovc.strategy",
     "OnlineVariationalGP": ".models.online_gp",
     "qOnlineKnowledgeGradient": ".acquisition.knowledge_gradient",

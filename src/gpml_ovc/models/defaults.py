@@ -181,11 +181,12 @@ def latent_level_and_variance(observer: Observer, labels: Tensor) -> tuple[Tenso
     labels = labels[~labels[:, 0].isnan()]
     labels = labels[even_sample(len(labels), 512, labels.device)]
     centre, width = labels.new_zeros(()), 20.0
-    for _ in range(4):  # a grid over asinh(f), from ±1e8 down to a part in 1e5
-        grid = centre + width * torch.arange(-40, 41, device=labels.device).to(labels) / 40
+    for steps in (40, 10, 10, 10, 10):  # a grid over asinh(f), from ±1e8 down to a part in 1e5
+        width /= steps
+        grid = centre + width * torch.arange(-steps, steps + 1, device=labels.device).to(labels)
         scores = _level_scores(observer, labels, grid.sinh())
         # The penalty keeps the level finite when all labels are alike.
-        centre, width = grid[(scores.nan_to_num(-math.inf) - grid.square()).argmax()], width / 20
+        centre = grid[(scores.nan_to_num(-math.inf) - grid.square()).argmax()]
     with torch.enable_grad():
         f = centre.sinh().expand(len(labels)).clone().requires_grad_()
         (slope,) = torch.autograd.grad(observer.log_prob(f, labels).sum(), f)

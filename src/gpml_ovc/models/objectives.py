@@ -15,6 +15,7 @@ from ..ovc.observer import Observer
 from ..ovc.prior import Prior, floored
 from ..ovc.process import Process
 from ..ovc.rows import Rows
+from ..ovc.search import Belief, Search
 from ..ovc.summary import Basis
 from .state import State
 
@@ -55,11 +56,11 @@ def variational_bound(
 ) -> tuple[Tensor, Rows]:
     """The ELBO under any likelihood with q at its optimum, and the rows with the sites found."""
     if inducing_points is None:
-        belief = sites.Belief.of_prediction(Process(prior, ()).at_rows(rows), FITTING_JITTER)
+        belief = Belief.of_prediction(Process(prior, ()).at_rows(rows), FITTING_JITTER)
     else:
         basis = Basis.at(prior, inducing_points, FITTING_JITTER)
-        belief = sites.Belief.of_prior(basis.locate(rows.x))
-    search = sites.Search(replace(observer, method="natural"), belief, rows)
+        belief = Belief.of_prior(basis.locate(rows.x))
+    search = Search(replace(observer, method="natural"), belief, rows)
     found = search.run(tolerance=1e-5)
     return search.bound(found), search.as_rows(found.h, found.precision).detach()
 

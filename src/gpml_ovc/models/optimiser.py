@@ -13,7 +13,7 @@ from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from ..ovc.linalg import serial_blas
-from ..ovc.sites import SiteError
+from ..ovc.search import SiteError
 
 
 @dataclass(frozen=True)
