@@ -7,6 +7,7 @@ Either of the last two may be None.
 import math
 import re
 from copy import deepcopy
+from functools import partial
 from itertools import cycle
 
 import pandas as pd
@@ -17,6 +18,7 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.generation import MaxPosteriorSampling
 from botorch.models import SingleTaskGP
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
 from gpytorch.variational import VariationalStrategy
 
@@ -112,6 +114,30 @@ def update_and_predict(s, rows):
     return ours, condition(s, rows)[1], each_output(s, floor)
 
 
+def remove(s, rows):
+    """Absorb rows and take them back. Beyond the newest, that absorbs all rows held afresh."""
+    gp = deepcopy(s.ours)
+    batches = cycle([s.data(rows) for _ in range(8)])
+
+    def ours():
+        x, y = next(batches)
+        gp.update(x, y).remove(x, y)
+
+    return ours, None, None
+
+
+def save_and_load(s, rows):
+    """Into a new model. The peer's state has no data, so it is built on its rows."""
+    x, y = s.data(s.size)
+
+    def copy(model, fresh):
+        fresh.load_state_dict(model.state_dict())
+        return marginals(fresh, x[:1])
+
+    ours = lambda: copy(s.ours, s.build(x[:0], y[:0]))  # noqa: E731
+    return ours, lambda: copy(s.exact, SingleTaskGP(x, y)), s.bare.factor
+
+
 def small_stream(s, rows):
     """From 20 rows, predict and then absorb one row at a time."""
     small, (x, y) = Setup(s.device, size=20), Setup(s.device).data(20 + rows)
@@ -158,6 +184,36 @@ def log_ei(s, rows):
     functions = both(s, lambda m: gradient(stock.qLogExpectedImprovement(m, 1.0, **total(s)), X))
     floor = gradient(lambda X: (s.bare.joint(X)[2] @ draws).logsumexp(-2).logsumexp(-1), X)
     return *functions, each_output(s, floor)
+
+
+def noisy_ei(s, rows):
+    X, baseline = s.inputs(RESTARTS, Q).requires_grad_(), s.inputs(rows)
+    options = {"prune_baseline": False, **total(s)}
+    functions = both(
+        s, lambda m: gradient(stock.qLogNoisyExpectedImprovement(m, baseline, **options), X)
+    )
+    cross, draws = s.bare.cross(baseline), torch.randn(rows, 512, device=s.device)
+    lower = s.bare.joint(baseline)[2]
+
+    def floor(X):
+        slopes = s.bare.slopes(X, baseline, cross).flatten(0, 1)
+        samples = torch.linalg.solve_triangular(lower, slopes.mT, upper=False).mT @ draws
+        return samples.view(RESTARTS, Q, -1).logsumexp(-2).logsumexp(-1)
+
+    return *functions, each_output(s, gradient(floor, X))
+
+
+def paths(s, rows):
+    """16 functions, drawn beforehand from 1,024 random features, at some points."""
+    x, size = s.inputs(rows), torch.Size([16])
+    frequencies, weights = s.inputs(512).double(), torch.randn(1024 + s.size, 16, device=s.device)
+
+    def floor():
+        for chunk in x.double().split(256):
+            angles = chunk @ frequencies.mT
+            torch.cat([angles.sin(), angles.cos(), s.bare.cross(chunk)], dim=-1) @ weights
+
+    return *both(s, lambda m: torch.no_grad()(partial(draw_matheron_paths(m, size), x))), floor
 
 
 def integrated_variance(s, rows):
@@ -252,29 +308,35 @@ SHAPES = [
     *({"kernel": kernel} for kernel in ("sum", "product", "deep")),
     {"dtype": torch.float32},
 ]
-OUTPUTS = [{"outputs": 2}, {"outputs": 8}, {"outputs": 2, "size": 20}]
+OUTPUTS = [{"outputs": 2}, {"outputs": 8}, {"outputs": 2, "size": 20}, {"outputs": 8, "size": 20}]
 OTHERS = [{"likelihood": name} for name in LIKELIHOODS if name != "Gaussian"]
 ALL = SHAPES + OUTPUTS + OTHERS
+AUTOMATIC = [{"size": size, "automatic": True} for size in (300, 1000)]
 # The feature, its numbers of rows (the first goes with each variation), and the variations
 PLAN = [
-    (construct, [0], ALL),
+    (construct, [0], ALL + AUTOMATIC),
     (fit, [0], [c for c in ALL if c not in ({"size": 2048}, {"kernel": "deep"}, {"outputs": 8})]),
-    (predict, [1000, 1, 100_000], ALL),
-    (sample, [4, 200], SHAPES + OUTPUTS),
+    (fit, [0], AUTOMATIC[:1]),
+    (predict, [1000, 1, 100_000], [*ALL, {"kernel": "categories"}]),
+    (paths, [1000, 10], SHAPES[:5]),
+    (sample, [4, 200, 1000], SHAPES + OUTPUTS),
     (condition, [4, 1000], ALL),
     (update, [100, 1, 1000, 100_000], [change for change in ALL if change.get("size") != 20]),
     (update_and_predict, [100], OUTPUTS[:2]),
     (small_stream, [20], []),
-    (update, [1], [{"size": 16}, {"size": 2048}, *OTHERS]),
+    (update, [1], [{"size": 16}, {"size": 2048}, {"half_life": 500}, *OTHERS]),
+    (remove, [1, 100], []),
+    (save_and_load, [0], []),
     (knowledge_gradient, [0], ALL),
     (two_steps, [0], SHAPES + OTHERS[:1]),
     (log_ei, [0], SHAPES + OUTPUTS),
+    (noisy_ei, [100], SHAPES[2:] + OUTPUTS[:1]),
     (integrated_variance, [512, 10_000], SHAPES + OTHERS[:1]),
     (level_sets, [1000, 5000], SHAPES + OTHERS[:2]),
     (pool_kg, [1000, 5000], SHAPES + OTHERS[:2]),
     (thompson, [2000, 100, 50_000], SHAPES),
     (strategy_predict, [1000, 1, 100_000], SHAPES),
-    (strategy_train, [1000], SHAPES[:2] + SHAPES[3:]),
+    (strategy_train, [1000, 128], SHAPES[:2] + SHAPES[3:]),
     (strategy_fantasy, [4], SHAPES),
     (strategy_update, [100, 1, 100_000], SHAPES),
 ]

@@ -7,6 +7,7 @@ from functools import cached_property
 import gpytorch
 import torch
 from botorch.models import SingleTaskGP
+from botorch.models.kernels import CategoricalKernel
 from gpytorch import likelihoods
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from torch import nn
@@ -52,7 +53,10 @@ class Variational(gpytorch.models.ApproximateGP):
 
 @dataclass(frozen=True)
 class Setup:
-    """A problem. Its models are built on first use. A `size` of 20 means 20 rows and no more."""
+    """A problem. Its models are built on first use. A `size` of 20 means 20 rows and no more.
+
+    With `automatic`, `size` is the number of rows, and the model chooses its own.
+    """
 
     device: torch.device
     size: int = 256
@@ -61,9 +65,14 @@ class Setup:
     likelihood: str = "Gaussian"
     kernel: str = "default"
     dtype: torch.dtype = torch.float64
+    automatic: bool = False
+    half_life: float | None = None
 
     def inputs(self, *shape):
-        return torch.rand(*shape, self.d, device=self.device, dtype=self.dtype)
+        x = torch.rand(*shape, self.d, device=self.device, dtype=self.dtype)
+        if self.kernel == "categories":
+            x[..., -2:] = (4 * x[..., -2:]).floor()
+        return x
 
     def data(self, count):
         if self.likelihood == "pairwise":
@@ -83,6 +92,9 @@ class Setup:
             "default": lambda: parts[0],
             "sum": lambda: parts[0] + parts[1],
             "product": lambda: parts[0] * parts[1],
+            "categories": lambda: (
+                parts[0] * CategoricalKernel(active_dims=[self.d - 2, self.d - 1])
+            ),
             "deep": lambda: DeepKernel(self.d),
         }
         return ScaleKernel(kinds[self.kernel]()).to(self.device, self.dtype)
@@ -91,10 +103,15 @@ class Setup:
         return {} if self.kernel == "default" else {"covar_module": self.covar_module()}
 
     def build(self, x, y):
-        budget = None if self.size == 20 else self.size
+        budget = None if self.automatic or self.size == 20 else self.size
         likelihood = LIKELIHOODS[self.likelihood][0]()
         return OnlineVariationalGP(
-            x, y, likelihood=likelihood, inducing_points=budget, **self.options()
+            x,
+            y,
+            likelihood=likelihood,
+            inducing_points=budget,
+            half_life=self.half_life,
+            **self.options(),
         )
 
     @cached_property
@@ -154,6 +171,9 @@ class Bare:
         matern = (r / 3).add_(1).mul_(r).add_(1).mul_((-r).exp_())
         if self.kind == "default":
             return matern
+        if self.kind == "categories":
+            differences = sum(a[..., i, None] != b[..., None, :, i] for i in (-2, -1))
+            return matern * (-0.5 * differences).exp_()
         rbf = squared().neg_().exp_()
         return matern.add_(rbf) if self.kind == "sum" else matern.mul_(rbf)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ovc.algebra import Moments, Sums
 from ..ovc.rows import Rows
 from ..ovc.stream import Stream
-from ..ovc.summary import Summary
+from ..ovc.summary import Basis, Summary
 from .memory import Archive, Memory
 from .module_prior import ModulePrior
 from .state import State, Tally
@@ -93,8 +93,9 @@ def unpack(tensors: Mapping[str, Tensor], prior: ModulePrior) -> State:
     summary = Summary(basis, Moments(tensors["mean"], tensors["root"]))
     archive = None
     if "archive.c" in tensors:
+        points = tensors["archive.inducing_points"]
         archive = Archive(
-            Summary.of_nothing(prior, tensors["archive.inducing_points"]).basis,
+            basis if points.equal(basis.inputs) else Basis.at(prior, points),
             Sums(tensors["archive.c"], tensors["archive.C"]),
             tensors["archive.level"],
             tensors["archive.precision"],

@@ -85,12 +85,13 @@ def _copies_plainly(kind: Any) -> bool:
     )
 
 
-def submodules(root: nn.Module) -> list[nn.Module]:
-    """`root.modules()`, in another order and with any repeats."""
+def submodules(root: nn.Module, skip: type | tuple[()] = ()) -> list[nn.Module]:
+    """`root.modules()`, in another order and with any repeats, less those of a kind to `skip`."""
     modules = [root]
     for module in modules:
-        if module._modules:
-            modules += [child for child in module._modules.values() if child is not None]
+        for child in module._modules.values():
+            if child is not None and not isinstance(child, skip):
+                modules.append(child)
     return modules
 
 

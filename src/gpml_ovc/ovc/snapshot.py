@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from .cloning import submodules
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -59,14 +61,11 @@ def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
 
 def _contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
     # This runs on every public call; `parameters()` and `buffers()` take four times as long.
-    modules: list[nn.Module] = [root]
+    modules = submodules(root, skip=Distribution)
     tensors: list[Tensor | None] = []
     for module in modules:
         tensors += module._parameters.values()
         tensors += module._buffers.values()
-        for child in module._modules.values():
-            if child is not None and not isinstance(child, Distribution):
-                modules.append(child)
     return modules[1:], [tensor for tensor in tensors if tensor is not None]
 
 

@@ -134,7 +134,7 @@ class Stream:
         has_vacancies = policy.tolerance is None and len(basis) < policy.budget
         is_free = self.blank or has_vacancies or policy.weights or not policy.by_usage
         if not (is_due or is_free):
-            located = basis.locate(held.x) if len(held) <= basis.chunk_rows else None
+            located = basis.locate_if_few(held)
             if not basis.is_unfamiliar(held[:count], located and located[:count]):
                 return Election(held, None, located)
         held = self.recent + sites.guess(observer, self.process, rows)
@@ -147,20 +147,16 @@ class Stream:
         summary, (held, change, located) = self.summary, election
         if change is not None:
             summary, located = summary.moved(*change), None
-        if count == len(held):  # these may be a batch
-            held = sites.against_summary(observer, summary, held, located)
-            return Stream.of(summary.absorb(held, located), Rows.empty(held.x), blank=False), held
-        if located is None and len(held) <= summary.basis.chunk_rows:
-            located = summary.basis.locate(held.x)
+        located = located or summary.basis.locate_if_few(held)
         held = sites.against_summary(observer, summary, held, located)
+        if count == len(held):  # these may be a batch
+            return Stream.of(summary.absorb(held, located), Rows.empty(held.x), blank=False), held
         due, recent = held[:count], held[count:]
         summary = summary.absorb(due, located and located[:count])
-        if located is None:
-            return Stream.of(summary, recent, blank=False), due
-        located = located[torch.arange(count, len(held), device=held.x.device)]  # not a view
-        process = DeferredProcess(summary, recent, located)
-        points = summary.basis.points.features, located.points.features
-        if not is_sure_to_factor(process.prior.kernel, *points):
+        rest = torch.arange(count, len(held), device=held.x.device)  # a slice would keep them all
+        process = DeferredProcess(summary, recent, located and located[rest])
+        kernel, anchors = process.prior.kernel, summary.basis.points.features
+        if not (located and is_sure_to_factor(kernel, anchors, located.points.features[count:])):
             process.stages  # noqa: B018  (it could fail, and must do so before anything is kept)
         return Stream(summary, recent, False, process), due
 

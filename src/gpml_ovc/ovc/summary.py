@@ -76,6 +76,9 @@ class Basis:
         """How many rows to locate at a time."""
         return max(chunk_size(self.inputs) // len(self), 4 * len(self))
 
+    def locate_if_few(self, rows: Rows) -> Located | None:
+        return self.locate(rows.x) if len(rows) <= self.chunk_rows else None
+
     @cached_property
     def spacing(self) -> Tensor:
         """The variance that the other points leave unexplained at a typical one: 1 / (K⁻¹)_ii."""
