@@ -1,11 +1,12 @@
 """Each part of a posterior covariance that is computed alone equals that part of the whole."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from botorch.acquisition import qLogNoisyExpectedImprovement
-from botorch.acquisition.objective import LinearMCObjective
+from botorch.acquisition.objective import LinearMCObjective, ScalarizedPosteriorTransform
 from gpytorch.distributions import MultivariateNormal
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
@@ -119,3 +120,24 @@ def test_the_density_of_several_outputs_is_the_product_of_theirs():
     assert_close(normal.unsqueeze(-1).log_prob(y[:, None]), expected[:, None])
     assert_close(normal[:, 1:3].variance, normal.variance[:, 1:3])
     assert_close(normal[0, :, 1].covariance_matrix, parts[1].covariance_matrix[0])
+
+
+def test_a_weighted_sum_of_outputs_forms_no_matrix_for_its_variance():
+    model, x = IndependentOutputs(*(online_gp(*data(10)) for _ in range(2))), rand(600, 2)
+    weights = x.new_tensor([2.0, -1.0])
+
+    def variance():
+        return model.posterior(
+            x, posterior_transform=ScalarizedPosteriorTransform(weights)
+        ).variance
+
+    assert_close(variance()[:, 0], model.posterior(x).variance @ weights.square())
+    assert largest_tensor(variance) < 600 * 600 * 8 / 4
+
+
+@pytest.mark.parametrize("size", [5, 260])
+def test_a_saved_covariance_is_whole(size):
+    covariance = online_gp(*data(10)).posterior(rand(size, 2)).distribution.lazy_covariance_matrix
+    twin = pickle.loads(pickle.dumps(covariance))
+    assert twin.source is None
+    assert_close(twin.to_dense(), covariance.to_dense())

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from botorch.acquisition import qLogExpectedImprovement
+from gpytorch.kernels import PolynomialKernel
 from gpytorch.likelihoods import BernoulliLikelihood, StudentTLikelihood
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,7 +22,7 @@ from gpml_ovc import (
 )
 from gpml_ovc.acquisition import tools
 
-from .cases import UserGP, data, online_gp, rand
+from .cases import UserGP, assert_moments, data, online_gp, rand
 from .devices import count_operations, count_waits, largest_tensor, no_stray_devices
 
 ACQUISITIONS = {  # each with its number of auxiliary points
@@ -181,3 +182,25 @@ def test_a_float32_strategy_under_tf32_predicts_as_a_float64_one():
             model.variational_strategy.update(x, y)
             means.append(model(x.to(dtype)).mean.double())
     torch.testing.assert_close(*means, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_one_call", [True, False])
+def test_autocast_reaches_neither_the_kernel_nor_the_state(is_one_call, device):
+    class Model(UserGP):
+        def forward(self, x):
+            normal = super().forward(x)
+            return normal if is_one_call else normal.add_jitter(0.0)
+
+    z, (x, y) = rand(20, 2).float(), (t.float() for t in data(110))
+
+    def stream(is_cast):
+        model = Model(z)
+        model.covar_module = PolynomialKernel(3).to(z)
+        model.eval()
+        for rows in torch.arange(110).split([100, 5, 5]):
+            with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=is_cast):
+                model(x[rows]).variance  # noqa: B018
+                model.variational_strategy.update(x[rows], y[rows])
+        return model(x)
+
+    assert_moments(stream(True), stream(False), 1e-6)

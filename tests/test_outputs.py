@@ -13,14 +13,20 @@ from botorch.models import ModelListGP, SingleTaskGP
 from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths, get_matheron_path_model
 from gpytorch.likelihoods import BernoulliLikelihood, MultitaskGaussianLikelihood
 from gpytorch.variational import IndependentMultitaskVariationalStrategy
 from torch.testing import assert_close
 
-from gpml_ovc import OnlineVariationalGP, OVCVariationalStrategy, qOnlineKnowledgeGradient
+from gpml_ovc import (
+    IndependentOutputs,
+    OnlineVariationalGP,
+    OVCVariationalStrategy,
+    qOnlineKnowledgeGradient,
+)
 
 from . import reference
-from .cases import assert_moments, data, rand, randn
+from .cases import assert_moments, data, online_gp, rand, randn
 
 
 def two_outputs(n):
@@ -158,3 +164,23 @@ def test_joint_draws_have_the_moments_and_base_samples_of_a_stock_list():
     assert_close(posterior.variance, expected.variance)
     assert_close(posterior.distribution.covariance_matrix, expected.distribution.covariance_matrix)
     assert_close(sampler(posterior), sampler(expected))
+
+
+def test_each_output_gets_its_own_column_of_observation_noise():
+    models, x, noise = [online_gp(*data(10)) for _ in range(3)], rand(4, 2), rand(4, 3)
+    ours = IndependentOutputs(*models)
+    expected = ours.posterior(x).variance + noise
+    for model in (ours, ModelListGP(*models)):
+        assert_close(model.posterior(x, observation_noise=noise).variance, expected)
+    for given in (noise, noise[:, 1:]):
+        assert_close(ours.posterior(x, [1, 2], given).variance, expected[:, 1:])
+    with pytest.raises(ValueError, match="3 columns"):
+        ours.posterior(x, observation_noise=noise[:, :2])
+
+
+def test_paths_of_several_outputs_follow_their_posteriors():
+    (x, y), test = data(30), rand(5, 2)
+    gp = OnlineVariationalGP(x, torch.stack([y, 10 - y], -1))
+    draws = torch.stack(draw_matheron_paths(gp, torch.Size([512]))(test), -1)
+    assert_close(draws.mean(0), gp.posterior(test).mean, atol=0.1, rtol=0)
+    assert get_matheron_path_model(gp)(test).shape == (5, 2)

@@ -17,6 +17,8 @@ from gpml_ovc.models.optimiser import Coordinate, minimise
 from gpml_ovc.ovc import linalg
 from gpml_ovc.ovc.process import Process
 from gpml_ovc.ovc.rows import Rows
+from gpml_ovc.ovc.stream import Policy, elect
+from gpml_ovc.ovc.summary import Basis, Summary
 
 from . import reference
 from .cases import NOISE, UserGP, assert_moments, data, moments, online_gp, rand, randn, signal
@@ -316,3 +318,13 @@ def test_paths_at_many_points_equal_those_at_a_few():
     )
     assert_close(paths(x)[:, -5:], paths(x[-5:]))
     assert_close(paths(x[:900].view(3, 300, 2))[1], paths(x[300:600])[1])
+
+
+def test_points_that_stay_leave_room_for_all_the_newcomers_needed():
+    (x, y), crowd = data(200), rand(60, 2) / 20
+    prior = online_gp(x[:0], y[:0])._state.prior
+    policy = Policy(300, move=False, by_usage=False, tolerance=0.01)
+    newcomers, keep = elect(Summary.of_nothing(prior, crowd), Rows(x, y, NOISE + 0 * y), policy)
+    assert keep[:60].tolist() == list(range(60))
+    at = Basis.at(prior, torch.cat([crowd, newcomers])).locate(x)
+    assert (at.unexplained / NOISE).log1p().sum() <= 0.01 * (at.variance / NOISE).log1p().sum()

@@ -25,3 +25,8 @@ def padded_positions(parts: Sequence[np.ndarray]) -> np.ndarray:
     table = np.full((len(parts), lengths.max()), -1)
     table[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(parts)
     return table
+
+
+def own_padding(positions: np.ndarray) -> np.ndarray:
+    """`padded_positions` with each task's first row for its padding, so that no other's matters."""
+    return np.where(positions < 0, positions[:, :1], positions)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..ovc.arrays import ArrayLike, as_inputs
 from ..ovc.linalg import chunk_size
 from . import episodes, fitting, frames, prediction
+from .batching import own_padding
 from .inducing import InducingTasks
 from .meta import Loss, MetaModel, Method
 from .scaling import Scaling
@@ -233,7 +234,7 @@ class GPML(nn.Module):
         tasks = frames.match_tasks(support, query, encoding["task"])
         for seen, asked in frames.in_batches(tasks, chunk_size(self.inducing_tasks.pivots) // 64):
             targets = np.where(seen[..., None] < 0, np.nan, y[seen])
-            normal = self.predict(x[seen], targets, query_x[asked])
+            normal = self.predict(x[own_padding(seen)], targets, query_x[own_padding(asked)])
             for result, values in ((mean, normal.mean), (deviation, normal.stddev)):
                 table = values.numpy(force=True).reshape(*asked.shape, -1)
                 result[asked[asked >= 0]] = table[asked >= 0]

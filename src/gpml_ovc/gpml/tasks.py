@@ -218,7 +218,7 @@ class Tasks:
         It needs about `width` numbers for each point, and for no fewer than `least` points a task.
         """
         sizes = ([max(size, least)] for size in self.sizes.tolist())
-        groups = list(similar_sizes(sizes, chunk_size(self.x) // width))
+        groups = list(similar_sizes(sizes, chunk_size(self.x) // max(width, 1)))
         order = self.sizes.new_tensor([position for group in groups for position in group])
         return torch.cat([function(self.padded(group)) for group in groups])[order.argsort()]
 

@@ -25,6 +25,7 @@ from .settings import Settings
 
 MAX_ROWS = 4096
 """Hyperparameters are learnt from an even sample of at most this many rows, or 16 per point."""
+MAX_EXACT_ROWS = 1280
 BLOCK_ROWS = 256
 
 
@@ -113,7 +114,8 @@ def fit_sparse(problem: Problem, relocate: bool, max_steps: int) -> Tensor:
     """Maximise the bound. Returns the inducing points, new ones if `relocate`."""
     policy = problem.settings.policy
     is_automatic = relocate and policy.tolerance is not None
-    if is_automatic and problem.rows.labels is None and len(problem.rows) <= 1.25 * policy.budget:
+    is_few = len(problem.rows) <= min(1.25 * policy.budget, MAX_EXACT_ROWS)
+    if is_automatic and is_few and problem.rows.labels is None:
         # The points can come close to the exact GP, whose likelihood costs less than their bound.
         fit_exact(problem, max_steps)
         return problem.pivots(policy)

@@ -337,5 +337,5 @@ class OnlineVariationalGP(Predictor, ScaledModule):
         return torch.cat([state.basis.inputs, rows.x])[: self._settings.policy.budget]
 
 
-paths.register(OnlineVariationalGP)
 OnlineVariationalGP.register(outputs.IndependentOutputs)
+paths.register(OnlineVariationalGP, outputs.IndependentOutputs)

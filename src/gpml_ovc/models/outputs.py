@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models import ModelListGP
-from botorch.models.model import Model, ModelList
-from botorch.posteriors import GPyTorchPosterior, Posterior
+from botorch.models.model import Model
+from botorch.posteriors import GPyTorchPosterior, Posterior, PosteriorList
 from botorch.sampling import ListSampler, MCSampler
 from gpytorch.likelihoods import LikelihoodList
 from gpytorch.mlls import MarginalLogLikelihood
@@ -114,12 +114,21 @@ class IndependentOutputs(ModelListGP):
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         x = X if isinstance(X, Tensor) else self.models[0]._as_inputs(X)
-        posterior = ModelList.posterior(self, x, output_indices, observation_noise)
-        parts = posterior.posteriors
+        chosen = range(self.num_outputs) if output_indices is None else output_indices
+        noises: Sequence[Any] = [observation_noise] * len(chosen)
+        if not isinstance(observation_noise, bool):
+            table = torch.atleast_2d(as_tensor(observation_noise, "observation_noise", x.device))
+            noises = _noise_columns(table, chosen, self.num_outputs)
+        parts = [
+            self.models[i].posterior(x, observation_noise=noise)
+            for i, noise in zip(chosen, noises, strict=True)
+        ]
         if len(parts) == 1:
             (posterior,) = parts
         elif all(type(part) is GPyTorchPosterior for part in parts):  # none is warped
             posterior = GPyTorchPosterior(IndependentNormals.of([p.distribution for p in parts]))
+        else:
+            posterior = PosteriorList(*parts)
         if posterior_transform is None:
             return posterior
         return posterior_transform(posterior=posterior, X=x)
@@ -171,6 +180,17 @@ class IndependentOutputs(ModelListGP):
         )
         observers = [model._state.prior.observer for model in self.models]
         return _split(Y, noise, row_arguments, [getattr(o, "likelihood", None) for o in observers])
+
+
+def _noise_columns(table: Tensor, chosen: Sequence[int], count: int) -> Sequence[Tensor]:
+    """The chosen outputs' columns, from a table for all outputs, for those, or with one for any."""
+    if table.shape[-1] not in (1, len(chosen), count):
+        raise ValueError(
+            f"Expected observation_noise to have {count} columns, one per output, but got shape "
+            f"{tuple(table.shape)}."
+        )
+    table = table[..., list(chosen)] if table.shape[-1] == count else table
+    return table.expand(*table.shape[:-1], len(chosen)).split(1, dim=-1)
 
 
 def _split(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from botorch.exceptions.errors import UnsupportedError
+from botorch.models import ModelListGP
 from botorch.sampling.pathwise.paths import GeneralizedLinearPath, SamplePath
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths, MatheronPath
 from botorch.sampling.pathwise.prior_samplers import (
@@ -129,8 +130,15 @@ def _train_inputs(model: "OnlineVariationalGP", transformed: bool = False) -> tu
     return (model._current().prior.embed(x.to(torch.float64)).features.to(x) if transformed else x,)
 
 
-def register(cls: type) -> None:
-    """Route BoTorch's pathwise sampling of `cls` here. Its own would miss the exact rows."""
-    DrawKernelFeaturePaths.register(cls)(_draw_prior)
-    DrawMatheronPaths.register(cls)(_draw_posterior)
-    GetTrainInputs.register(cls)(_train_inputs)
+def register(cls: type, several: type) -> None:
+    """Route BoTorch's pathwise sampling of `cls` here. Its own would miss the exact rows.
+
+    `several` passes for a subclass of `cls`, but is a list of them.
+    """
+    for dispatcher, function in (
+        (DrawKernelFeaturePaths, _draw_prior),
+        (DrawMatheronPaths, _draw_posterior),
+        (GetTrainInputs, _train_inputs),
+    ):
+        dispatcher.register(several)(dispatcher.dispatch(ModelListGP))
+        dispatcher.register(cls)(function)

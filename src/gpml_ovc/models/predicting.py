@@ -43,7 +43,9 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         BoTorch, are in the units that the outcome transform produces. Under a non-Gaussian
         likelihood, True adds the noise of the Gaussian site that stands for a future observation.
         """
-        if output_indices is not None and list(output_indices) not in ([0], [-1]):
+        # With a tensor of noise, a `ModelListGP` passes on its own number for this output.
+        is_numbered = output_indices is not None and isinstance(observation_noise, bool)
+        if is_numbered and list(output_indices or ()) not in ([0], [-1]):
             raise ValueError(f"Expected output_indices of [0], but got {output_indices}.")
         state = self._current()
         points = state.prior.embed_query(self._as_inputs(X))

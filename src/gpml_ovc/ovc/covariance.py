@@ -137,6 +137,15 @@ class Stack(Source):
         return torch.stack(torch.broadcast_tensors(*rows), dim=-3)
 
 
+def _is_whole(index: Any) -> bool:
+    return isinstance(index, slice) and index == slice(None)
+
+
+def _expanded(matrix: Any, shape: torch.Size) -> Any:
+    """`expand` would build an operator, or make a view, even where it has nothing to do."""
+    return matrix if matrix.shape == shape else matrix.expand(shape)
+
+
 class _Covariance(LinearOperator):
     """With a source, it runs its constructor only when an operation needs more than that gives."""
 
@@ -155,6 +164,10 @@ class _Covariance(LinearOperator):
         with self.source.as_when_made():
             self._build(self.source)
         return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._args  # noqa: B018  (builds it, so that a copy need not take the whole model)
+        return {**vars(self), "source": None}
 
     @abstractmethod
     def _build(self, source: Source) -> None: ...
@@ -180,16 +193,19 @@ class _Covariance(LinearOperator):
         if self.source is None:
             return super().to_dense()
         with self.source.as_when_made():
-            return self.source.dense.to(self.dtype).expand(self.shape)
+            return _expanded(self.source.dense.to(self.dtype), self.shape)
 
     def _getitem(self, rows: Any, columns: Any, *batch: Any) -> LinearOperator:
-        is_whole = all(isinstance(i, slice) and i == slice(None) for i in (columns, *batch))
-        if self.source is not None and is_whole and isinstance(rows, slice):
-            count = len(range(self.shape[-1])[rows])
-            if 0 < 2 * count < self.shape[-1] and count <= LARGEST_DENSE:
-                with self.source.as_when_made():
-                    block = self.source.rows(rows).to(self.dtype)
-                    return DenseLinearOperator(block.expand(*self.batch_shape, count, -1))
+        source, cut = self.source, [not _is_whole(i) for i in (*batch, rows, columns)]
+        if source is not None and sum(cut) == 1:
+            with source.as_when_made():
+                if cut[-2] and isinstance(rows, slice):
+                    count = len(range(self.shape[-1])[rows])
+                    if 0 < 2 * count < self.shape[-1] and count <= LARGEST_DENSE:
+                        block = source.rows(rows).to(self.dtype)
+                        return DenseLinearOperator(block.expand(*self.batch_shape, count, -1))
+                elif isinstance(source, Stack) and isinstance(batch[-1], int):
+                    return _expanded(source.parts[batch[-1]], self.shape[:-3] + self.shape[-2:])
         return super()._getitem(rows, columns, *batch)
 
     def _cholesky(self, upper: bool = False) -> LinearOperator:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from .cloning import submodules
 from .kernels import as_function, expand_batches
+from .linalg import full_precision
 from .prior import Points, Prior
 from .rows import Rows
 
@@ -89,13 +90,16 @@ class _JointKernel:
     forward: Callable[[Tensor], MultivariateNormal]
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if a is b:
-            return self.forward(a).lazy_covariance_matrix.to_dense().to(torch.float64)
-        joint = self.forward(torch.cat(expand_batches(a, b), dim=-2)).lazy_covariance_matrix
-        return joint[..., : a.shape[-2], a.shape[-2] :].to_dense().to(torch.float64)
+        with full_precision():
+            if a is b:
+                return self.forward(a).lazy_covariance_matrix.to_dense().to(torch.float64)
+            joint = self.forward(torch.cat(expand_batches(a, b), dim=-2)).lazy_covariance_matrix
+            return joint[..., : a.shape[-2], a.shape[-2] :].to_dense().to(torch.float64)
 
     def diagonal(self, a: Tensor) -> Tensor:
-        return self.forward(a).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).to(torch.float64)
+        with full_precision():
+            covariance = self.forward(a).lazy_covariance_matrix
+            return covariance.diagonal(dim1=-2, dim2=-1).to(torch.float64)
 
 
 def gaussian_noise(

@@ -17,7 +17,7 @@ from gpytorch import kernels
 from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
-from .linalg import inner
+from .linalg import full_precision, inner
 from .stationary import Stationary
 
 
@@ -147,13 +147,15 @@ class _Module:
         if a.dim() == 2 and b.dim() > 2 and not self.batch_shape:
             return self(b, a).mT
         a, b = expand_batches(a.to(self.dtype), b.to(self.dtype))
-        return to_dense(self.call(a, b)).to(torch.float64) * self.scale
+        with full_precision():
+            return to_dense(self.call(a, b)).to(torch.float64) * self.scale
 
     def diagonal(self, a: Tensor) -> Tensor:
         a = a.to(self.dtype)
         if self.batch_shape:
             a = a.expand(*torch.broadcast_shapes(a.shape[:-2], self.batch_shape), -1, -1)
-        variance = to_dense(self.call(a, a, diag=True))
+        with full_precision():
+            variance = to_dense(self.call(a, a, diag=True))
         if variance.dim() == a.dim():  # not every kernel honours `diag`
             variance = variance.diagonal(dim1=-2, dim2=-1)
         return variance.to(torch.float64) * self.scale

@@ -3,7 +3,7 @@
 Features are stored one row per point, so triangular solves act on rows.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -111,8 +111,9 @@ def gram(left: Tensor, right: Tensor) -> Tensor:
 def add_gram(matrix: Tensor, rows: Tensor, sign: int) -> Tensor:
     """`matrix + sign * rows @ rowsᵀ`, with one new matrix where that is possible."""
     product = gram(rows.mT, rows.mT)
-    is_spare = product.shape == matrix.shape and not is_tracked(matrix, product)
-    return torch.add(matrix, product, alpha=sign, out=product if is_spare else None)
+    if product.shape != matrix.shape or is_tracked(matrix, product):
+        return torch.add(matrix, product, alpha=sign)
+    return product.mul_(sign).add_(matrix)
 
 
 def triangular_inner(rows: Tensor, lower: Tensor, transposed: bool = False) -> Tensor:
@@ -213,6 +214,14 @@ def spread_of(values: Tensor) -> Tensor:
     deviation = values.std(0, correction=int(len(values) > 1))
     fallback = torch.where(magnitude > 0, magnitude, 1.0)
     return torch.where(deviation > 1e-14 * magnitude, deviation, fallback)
+
+
+def full_precision() -> AbstractContextManager[object]:
+    """Switch off any autocast: a covariance in half precision is not a valid one."""
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            return torch.autocast(device, enabled=False)
+    return nullcontext()
 
 
 def serial_blas() -> AbstractContextManager[object]:

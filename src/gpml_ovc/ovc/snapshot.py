@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .cloning import submodules
+from .linalg import full_precision
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,11 +82,11 @@ def _flatten(tensors: list[Tensor]) -> Tensor:
 
 
 def detached(function: Callable[P, T]) -> Callable[P, T]:
-    """Run a function that makes lasting state: with no graph, and usable in later graphs."""
+    """Make lasting state: in full precision, with no graph, and usable in later graphs."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), full_precision():
             return function(*args, **kwargs)
 
     return wrapper

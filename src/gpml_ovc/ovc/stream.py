@@ -204,12 +204,13 @@ def elect(summary: Summary, rows: Rows, policy: Policy) -> Change | None:
         weights = usage_weights(basis.lower, root, whitened, block, precision, policy.margin)
     if policy.weights is not None:
         weights = weights * _steering(policy.weights, summary, rows, points)
-    pivoting = Pivoting(covariance, size, policy.margin, weights)
+    if not policy.move:  # all incumbents come first
+        weights = torch.cat([weights.max().expand(size), weights[size:]])
+    pivoting = Pivoting(covariance, size, policy.margin if policy.move else 1e40, weights)
     keep = pivoting.order[: policy.budget]
     if not policy.move:
-        keep = torch.cat([torch.arange(size, device=keep.device), keep[keep >= size]])[
-            : policy.budget
-        ]
+        keep = torch.cat([torch.arange(size, device=keep.device), keep[keep >= size]])
+        keep = keep[: policy.budget]
     if policy.tolerance is not None and size < len(keep):
         needed = pivoting.num_needed(len(keep), floored(noise, block.diagonal()), policy.tolerance)
         keep = keep[: max(needed, size, LEAST_SIZE)]
