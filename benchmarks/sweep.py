@@ -76,11 +76,15 @@ def predict(s, rows):
     return *both(s, lambda m: lambda: marginals(m, x)), each_output(s, lambda: s.bare.marginals(x))
 
 
-def sample(s, rows):
-    x, sampler = s.inputs(RESTARTS, rows), SobolQMCNormalSampler(torch.Size([128]))
+def sample(s, rows, batches=RESTARTS):
+    x, sampler = s.inputs(batches, rows), SobolQMCNormalSampler(torch.Size([128]))
     draws = torch.randn(rows, 128, device=s.device)
     floor = each_output(s, lambda: s.bare.joint(x)[2] @ draws)
     return *both(s, lambda m: torch.no_grad()(lambda: sampler(m.posterior(x)))), floor
+
+
+def sample_one_set(s, rows):
+    return sample(s, rows, batches=1)
 
 
 def condition(s, rows):
@@ -319,7 +323,8 @@ PLAN = [
     (fit, [0], AUTOMATIC[:1]),
     (predict, [1000, 1, 100_000], [*ALL, {"kernel": "categories"}]),
     (paths, [1000, 10], SHAPES[:5]),
-    (sample, [4, 200, 1000], SHAPES + OUTPUTS),
+    (sample, [4, 200], SHAPES + OUTPUTS),
+    (sample_one_set, [2000, 300], []),
     (condition, [4, 1000], ALL),
     (update, [100, 1, 1000, 100_000], [change for change in ALL if change.get("size") != 20]),
     (update_and_predict, [100], OUTPUTS[:2]),
