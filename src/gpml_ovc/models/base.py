@@ -13,7 +13,7 @@ from ..ovc.cloning import clone, move
 from ..ovc.snapshot import Snapshot, are_equal, detached
 from . import storage
 from .defaults import default_likelihood
-from .module_prior import ModulePrior, Modules
+from .module_prior import ModulePrior, Modules, signature
 from .settings import Settings
 from .state import State
 
@@ -190,7 +190,7 @@ class StatefulModule(nn.Module):
         return {
             "version": like.new_tensor(storage.FORMAT_VERSION, dtype=torch.long),
             "like": like.clone(),
-            "signature": storage.as_bytes("\n".join(state.prior.modules.signature()), like),
+            "signature": storage.as_bytes("\n".join(signature(state.prior.modules)), like),
             "columns": storage.as_bytes(json.dumps([self._target, *self._columns]), like),
             "settings": like.new_tensor(self._settings.numbers(), dtype=torch.float64),
             **{name: tensor.detach().clone() for name, tensor in storage.pack(state).items()},
@@ -213,14 +213,14 @@ class StatefulModule(nn.Module):
         saved = {k[len(stem) :]: state_dict.pop(k) for k in list(state_dict) if k.startswith(stem)}
         self._modules  # noqa: B018  (thaws)
         if saved:
-            signature = storage.check(saved, self._like.shape[-1])
+            theirs = storage.check(saved, self._like.shape[-1])
             if "likelihood" in self._default_modules:  # whether noise is known came with the data
-                is_known = "likelihood FixedNoiseGaussianLikelihood" in signature
+                is_known = "likelihood FixedNoiseGaussianLikelihood" in theirs
                 if is_known != self._state.prior.needs_noise:
                     self.likelihood = default_likelihood(self._like[:, 0] if is_known else None).to(
                         self._like
                     )
-            storage.check_signature(signature, Modules(self._modules).signature())
+            storage.check_signature(theirs, signature(self))
             if self._was_rebuilt_on_more_than(saved):
                 saved = {}
             else:

@@ -7,7 +7,7 @@ import torch
 from ..ovc.pivoting import Pivoting
 from ..ovc.stream import Stream
 from ..ovc.summary import Summary
-from .module_prior import ModulePrior
+from .module_prior import ModulePrior, signature
 from .settings import Settings
 from .state import State
 
@@ -15,7 +15,7 @@ from .state import State
 def difference(ours: ModulePrior, theirs: ModulePrior, only: tuple[str, ...] = ("",)) -> str | None:
     """The name of the first module or hyperparameter in which two priors differ, if any."""
     signatures = [
-        {line for line in p.modules.signature() if line.startswith(only)} for p in (ours, theirs)
+        {line for line in signature(p.modules) if line.startswith(only)} for p in (ours, theirs)
     ]
     if signatures[0] != signatures[1]:
         return min(signatures[0] ^ signatures[1]).partition(" ")[0]

@@ -45,15 +45,15 @@ class Modules(gpytorch.Module):
                 lambda t: t.to(like).double() if t.is_floating_point() else t.to(like.device)
             )
 
-    def signature(self) -> list[str]:
-        """What the modules are, in the ways that their tensors do not show."""
-        kinds = Kernel | Mean | Likelihood | InputTransform | OutcomeTransform
-        return sorted(
-            f"{name} {type(module).__name__}"
-            + (f"(nu={module.nu})" if "nu" in vars(module) else "")
-            for name, module in self.named_modules()
-            if isinstance(module, kinds)
-        )
+
+def signature(model: nn.Module) -> list[str]:
+    """What a model's modules are, in the ways that their tensors do not show."""
+    kinds = Kernel | Mean | Likelihood | InputTransform | OutcomeTransform
+    return sorted(
+        f"{name} {type(module).__name__}" + (f"(nu={module.nu})" if "nu" in vars(module) else "")
+        for name, module in model.named_modules()
+        if isinstance(module, kinds)
+    )
 
 
 class FixedTransform(InputTransform):

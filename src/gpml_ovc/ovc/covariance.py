@@ -88,7 +88,7 @@ class Joint(Source):
         return variance if self.noise is None else variance + self.noise
 
     def _dense(self) -> Tensor:
-        dense = self.prediction.covariance()
+        dense = self.prediction.suited_to_covariance().covariance()
         return dense if self.noise is None else add_diagonal(dense, self.noise)
 
     @cached_property

@@ -249,6 +249,13 @@ class Prediction:
             variance = torch.add(variance, squared_norms(factor), alpha=sign)
         return torch.maximum(variance, 1e-16 * prior)  # below this lies only rounding error
 
+    def suited_to_covariance(self) -> "Prediction":
+        """The same prediction, merged if it has M points in a set: a covariance repays that."""
+        process = self.process
+        if not process.stages or self.points.mean.shape[-1] < process.stages[0].weights.shape[-1]:
+            return self
+        return self if process.merged() is process else process.merged().at(self.points)
+
     def covariance(self) -> Tensor:
         if self.points.features.shape[-2] == 1:
             return self.variance().unsqueeze(-1)
