@@ -62,7 +62,8 @@ def banana(args):
 
 def fit_peer(model, cap):
     elbo = VariationalELBO(model.likelihood, model.model, len(model.model.train_targets))
-    fit_gpytorch_mll(elbo, optimizer_kwargs={"timeout_sec": cap})
+    # A failed line search ends the fit. BoTorch would retry from priors that it cannot sample.
+    fit_gpytorch_mll(elbo, optimizer_kwargs={"timeout_sec": cap}, warning_handler=lambda _: True)
 
 
 @torch.no_grad()
