@@ -44,8 +44,8 @@ class Predictor(StatefulModule, GPyTorchModel, GP, FantasizeMixin):
         likelihood, True adds the noise of the Gaussian site that stands for a future observation.
         """
         # With a tensor of noise, a `ModelListGP` passes on its own number for this output.
-        is_numbered = output_indices is not None and isinstance(observation_noise, bool)
-        if is_numbered and list(output_indices or ()) not in ([0], [-1]):
+        indices = output_indices if isinstance(observation_noise, bool) else None
+        if indices is not None and list(indices) not in ([0], [-1]):
             raise ValueError(f"Expected output_indices of [0], but got {output_indices}.")
         state = self._current()
         points = state.prior.embed_query(self._as_inputs(X))

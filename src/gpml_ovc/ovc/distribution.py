@@ -128,9 +128,8 @@ def from_stock_parameters(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     else:
         return parameters
     if "natural_vec" in values:
-        values["variational_mean"] = dot(
-            invert_lower(R), dot(invert_lower(R).mT, values["natural_vec"])
-        )
+        lower = invert_lower(R)
+        values["variational_mean"] = dot(lower, dot(lower.mT, values["natural_vec"]))
     dtype = next(iter(parameters.values())).dtype
     return {
         "variational_mean": values["variational_mean"].to(dtype),

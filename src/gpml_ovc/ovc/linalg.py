@@ -121,17 +121,17 @@ def triangular_inner(rows: Tensor, lower: Tensor, transposed: bool = False) -> T
     is_large = len(lower) >= 512 or (len(lower) >= 192 and rows.numel() >= 2**17)
     if not (is_large and rows.is_cpu):
         return inner(rows, lower.mT if transposed else lower)
-    flat = rows.flatten(0, -2)
+    flat, ranges = rows.flatten(0, -2), blocks(len(lower))
     pairs = [
         (flat[:, start:], lower[start:, start:stop])
         if transposed
         else (flat[:, :stop], lower[start:stop, :stop].mT)
-        for start, stop in blocks(len(lower))
+        for start, stop in ranges
     ]
     if is_tracked(rows, lower):
         return torch.cat([left @ right for left, right in pairs], dim=-1).view(rows.shape)
     result = flat.new_empty(flat.shape)
-    for (start, stop), pair in zip(blocks(len(lower)), pairs, strict=True):
+    for (start, stop), pair in zip(ranges, pairs, strict=True):
         torch.mm(*pair, out=result[:, start:stop])
     return result.view(rows.shape)
 

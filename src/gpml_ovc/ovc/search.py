@@ -170,9 +170,7 @@ class Search:
             (next_precision - precision) * variance,
         )
         distance = torch.addcmul(stiffening.square(), pull.square(), variance)
-        excess = next_precision - (
-            curvature if self.observer.method == "natural" else next_precision
-        )
+        excess = (next_precision - curvature) * (self.observer.method == "natural")
         if weight is not None:
             expected, excess, distance = (
                 expected * weight,
